@@ -1,0 +1,189 @@
+"""Do the forward and the recompute agree? This is the net under every cause that nobody listed.
+
+Differentiable tensors are compared by a sample of their values. The others cannot be: an LSTM's
+workspace and other scratch differ by right. But a mask or noise that differs also changes what is
+computed from it, so each needs a *witness*: a compared tensor further on. Where none follows, the
+recompute runs to the end and the outputs are the witness.
+
+That choice is read off the graph, never off values. So it needs no synchronisation, and every
+rank of a distributed job stops at the same operator.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import _torch
+from ._errors import USE_EXECUTOR, CheckpointError, Site
+from ._samples import TOLERANCE, Samples, piece_of
+from ._slot import Slot
+from ._tensors import is_capturing, tensors_in
+
+if TYPE_CHECKING:
+    from ._trace import Trace
+
+_UNSEEN_STATE = (
+    "it reads something that changed after the forward and that is not rewound, such as a global, "
+    "a thread-local, a tensor written through .data, a hook that was added or removed, or a random "
+    "generator out of its reach"
+)
+_PASS_IT = "pass that value as an argument, or leave it unchanged until the backward has run"
+
+
+def differentiable_outputs(output: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+
+
+def output_samples(outputs: list[Tensor], exact: bool) -> Samples:
+    return Samples.of({index: tensor.detach() for index, tensor in enumerate(outputs)}, exact)
+
+
+class Check:
+    """What one region's forward left for the comparison."""
+
+    __slots__ = (
+        "compared", "compares_values", "exact", "level", "needs_outputs", "outputs", "saved",
+        "site", "tolerance", "trace",
+    )  # fmt: skip
+
+    def __init__(self, site: Site, level: str, trace: Trace | None) -> None:
+        self.site, self.level, self.trace = site, level, trace
+        self.exact = level == "exact"
+        self.compares_values = level in ("default", "exact") and not is_capturing()
+        self.compared: list[int] = []
+        self.saved: Samples | None = None
+        self.outputs: Samples | None = None
+        self.needs_outputs = True
+        self.tolerance = _autocast_tolerance()
+
+    def plan(self, slots: list[Slot], outputs: list[Tensor], first_node: int) -> None:
+        """At the forward's exit, while its graph is in hand: choose what to compare."""
+        compared: list[Slot] = []
+        opaque: list[Slot] = []
+        for slot in slots:
+            if slot.anchor is None:
+                (opaque if slot.producer is None else compared).append(slot)
+        # RReLU fills its noise after saving it, so stopping at that operator leaves garbage.
+        last_node = slots[-1].saver
+        self.needs_outputs = any(slot.saver == last_node for slot in opaque)
+        if not self.compares_values:
+            return
+        if opaque:
+            producers = {slot.producer for slot in compared}
+            exposed = _nodes_after(producers, outputs, first_node)
+            self.needs_outputs |= any(slot.saver in exposed for slot in opaque)
+            # Results that leave by a side door have no witness at all.
+            newest = max((p for p in producers if p is not None), default=-1)
+            compared += [s for s in opaque if s.saver > newest and s.saver not in exposed]
+        self.needs_outputs |= self.exact
+        self.compared = [slot.index for slot in compared]
+        self.sample_outputs(outputs)
+
+    def sample_outputs(self, outputs: list[Tensor]) -> None:
+        if self.compares_values:
+            self.outputs = output_samples(outputs, self.exact)
+
+    def sample_early(self, slot: Slot, tensor: Tensor) -> None:
+        """For a tensor that is released as soon as it is saved."""
+        if self.compares_values and slot.anchor is None and slot.producer is not None:
+            piece = piece_of(tensor, self.exact)
+            slot.piece = None if piece is None else piece.clone()
+
+    def sample(self, slots: dict[int, Slot]) -> None:
+        """Just before the tensors are released."""
+        if self.compares_values:
+            pieces = {}
+            for index in self.compared:
+                if (slot := slots.get(index)) is not None:
+                    held = slot.tensor
+                    pieces[index] = slot.piece if held is None else piece_of(held, self.exact)
+                    slot.piece = None
+            self.saved = Samples(pieces)
+
+    def verdict(self, tensors: dict[int, Tensor], outputs: Any, causes: list[str]) -> Verdict:
+        """Sample the recompute. ``outputs`` is None if it stopped early."""
+        verdict = Verdict(self, causes)
+        if self.compares_values and not is_capturing():
+            if self.saved is not None:
+                again = {i: tensors[i] for i in self.compared if i in tensors}
+                verdict.pairs.append(("saved tensor", self.saved, Samples.of(again, self.exact)))
+            if self.outputs is not None and outputs is not None:
+                verdict.pairs.append(("output", self.outputs, output_samples(outputs, self.exact)))
+        return verdict
+
+    def count_error(self, then: int, now: int, causes: list[str]) -> CheckpointError:
+        problem = (
+            f"the forward saved {then} tensors for the backward, and the recompute saved {now}"
+        )
+        return self.error(problem, causes, other_path=True)
+
+    def metadata_error(self, slot: Slot, now: Any, causes: list[str]) -> CheckpointError:
+        then, again = (f"shape {list(m[0])}, {m[1]}, on {m[2]}" for m in (slot.metadata, now))
+        problem = (
+            f"saved tensor {slot.index} had {then} in the forward, but {again} when recomputed"
+        )
+        return self.error(problem, causes, other_path=True)
+
+    def error(self, problem: str, causes: list[str], other_path: bool = False) -> CheckpointError:
+        fix = "make that change after the backward" if causes else _PASS_IT
+        if other_path and not causes:
+            fix += f". If the passes differ by design (TorchScript, varying shapes), {USE_EXECUTOR}"
+        if self.trace is None:
+            details = "checkpoint(..., debug=True) shows the first operator at which they part."
+        else:
+            details = self.trace.explain(self.tolerance)
+        return self.site.error(problem, "; ".join(causes) or _UNSEEN_STATE, fix, details)
+
+
+class Verdict:
+    """The samples of both passes. On an accelerator they wait for the end of the backward."""
+
+    __slots__ = ("causes", "check", "pairs")
+
+    def __init__(self, check: Check, causes: list[str]) -> None:
+        self.check, self.causes = check, causes
+        self.pairs: list[tuple[str, Samples, Samples]] = []
+
+    def samples(self) -> list[Samples]:
+        return [samples for _, *both in self.pairs for samples in both]
+
+    def enforce(self) -> None:
+        for what, then, now in self.pairs:
+            if then.is_identical(now):
+                continue
+            # With a known cause in hand, no difference is put down to rounding.
+            tolerance = 0.0
+            if not self.causes:
+                tolerance = max(self.check.tolerance, *(s.tolerance() for s in self.samples()))
+            if difference := then.first_difference(now, tolerance):
+                raise self.check.error(
+                    f"the recompute gave other values than the forward for {what} "
+                    f"{difference.key} ({difference.description})",
+                    self.causes,
+                )
+
+
+def _autocast_tolerance() -> float:
+    tolerance = 0.0
+    for device in _torch.autocast_devices():
+        if torch.is_autocast_enabled(device):
+            tolerance = max(tolerance, TOLERANCE[torch.get_autocast_dtype(device)])
+    return tolerance
+
+
+def _nodes_after(witnesses: set[int | None], outputs: list[Tensor], first_node: int) -> set[int]:
+    """The region's nodes that lead to an output without passing through a witness."""
+    exposed: set[int] = set()
+    stack: list[Any] = [tensor.grad_fn for tensor in outputs]
+    while stack:
+        node = stack.pop()
+        if node is None:
+            continue
+        number = _torch.sequence_number(node)
+        if number >= first_node and number not in exposed and number not in witnesses:
+            exposed.add(number)
+            stack += [edge[0] for edge in node.next_functions]
+    return exposed

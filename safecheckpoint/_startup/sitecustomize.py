@@ -1,0 +1,91 @@
+"""Runs at the start of every Python process under ``python -m safecheckpoint run``.
+
+It only waits for torch to be imported, so a process that never does so pays nothing, and a script
+can still set environment variables first. It may be loaded by any Python, however old.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(_FOLDER)
+_IS_MAIN = bool(os.environ.pop("SAFECHECKPOINT_MAIN", ""))
+
+
+class _PatchAfterImport:
+    """Patches when torch has been imported, or safecheckpoint, if that came first."""
+
+    importing = 0
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in ("torch", "safecheckpoint"):
+            return None
+        others = [f for f in sys.meta_path if type(f) is not type(self) and hasattr(f, "find_spec")]
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        if name == "safecheckpoint" and (spec is None or spec.loader is None):
+            # Run from a checkout, or a child with other packages: use the copy that launched it.
+            from importlib.machinery import PathFinder
+
+            spec = PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self)
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, finder: _PatchAfterImport) -> None:
+        self._loader, self._finder = loader, finder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        finder = self._finder
+        module.__loader__ = module.__spec__.loader = self._loader
+        finder.importing += 1
+        try:
+            self._loader.exec_module(module)
+            if finder.importing == 1 and "torch" in sys.modules:
+                _activate()
+                if finder in sys.meta_path:
+                    sys.meta_path.remove(finder)
+        finally:
+            finder.importing -= 1
+
+
+def _activate() -> None:
+    try:
+        from safecheckpoint._launch import activate
+
+        activate(_IS_MAIN)
+    except Exception as error:
+        if _IS_MAIN:
+            raise
+        # A child may be some tool with a torch of its own. It must run, but not in silence.
+        sys.stderr.write(f"safecheckpoint: process {os.getpid()} is NOT patched: {error}\n")
+
+
+def _run_hidden_sitecustomize() -> None:
+    """This file hides the environment's own sitecustomize, which must still run."""
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
+    sys.meta_path.insert(0, _PatchAfterImport())
+    _run_hidden_sitecustomize()
+    if "torch" in sys.modules:  # a .pth file has imported it already
+        _activate()

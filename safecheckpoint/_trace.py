@@ -1,0 +1,91 @@
+"""``debug=True``: find the first operator at which the forward and the recompute part."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _torch
+from ._errors import user_line
+from ._samples import TOLERANCE, describe_difference, piece_of
+
+_CONTEXT = 3
+# Hooks detach, and autocast caches its casts, so these run a different number of times by right.
+_IGNORED = ("aten.detach.", "aten.alias.", "aten._to_copy.", "prim.")
+
+
+class _Operator(NamedTuple):
+    call: str
+    place: str
+    result: Tensor | None
+
+    def __str__(self) -> str:
+        return f"{self.call[:160]}  at {self.place}"
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        shape = "jagged" if value.is_nested else list(value.shape)
+        return f"{str(value.dtype).removeprefix('torch.')}{shape}"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_describe, value))}]"
+    return repr(value) if isinstance(value, (int, float, str)) else type(value).__name__
+
+
+class _Recorder(_torch.TorchDispatchMode):
+    def __init__(self, operators: list[_Operator], exact: bool) -> None:
+        super().__init__()
+        self.operators, self.exact = operators, exact
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        name = str(func)
+        if not name.startswith(_IGNORED):
+            # Later results are often workspaces, and empty() has no values to compare.
+            first = output[0] if isinstance(output, (tuple, list)) and output else output
+            result = None
+            with _torch.unobserved():
+                if isinstance(first, Tensor) and "empty" not in name:
+                    piece = piece_of(first, self.exact)
+                    result = None if piece is None else piece.clone().cpu()
+                call = f"{name}({', '.join(map(_describe, args))})"
+            self.operators.append(_Operator(call, "{}:{}".format(*user_line()), result))
+        return output
+
+
+class Trace:
+    def __init__(self, exact: bool) -> None:
+        self.exact = exact
+        self.forward: list[_Operator] = []
+        self.recompute: list[_Operator] = []
+
+    def record_forward(self) -> _Recorder:
+        return _Recorder(self.forward, self.exact)
+
+    def record_recompute(self) -> _Recorder:
+        self.recompute = []
+        return _Recorder(self.recompute, self.exact)
+
+    def explain(self, tolerance: float) -> str:
+        with _torch.unobserved():
+            index, reason = self._first_parting(tolerance)
+        lines = [f"The passes part at operator {index + 1}: {reason}."]
+        lines += [f"  both       {op}" for op in self.forward[max(index - _CONTEXT, 0) : index]]
+        for label, operators in (("forward  ", self.forward), ("recompute", self.recompute)):
+            lines.append(f"  {label}  {operators[index] if index < len(operators) else '(ended)'}")
+        return "\n".join(lines)
+
+    def _first_parting(self, tolerance: float) -> tuple[int, str]:
+        pairs = list(zip(self.forward, self.recompute, strict=False))
+        # Prefer a difference that rounding cannot explain, but settle for any.
+        for allowed in (max(tolerance, TOLERANCE[torch.float32]), 0.0):
+            for index, (then, now) in enumerate(pairs):
+                if then.call != now.call:
+                    return index, "they call different operators, or pass different arguments"
+                if then.result is None or now.result is None:
+                    continue
+                if difference := describe_difference(then.result, now.result, allowed):
+                    return index, f"the same call gives another result ({difference})"
+        return len(pairs), "every operator before it agrees"

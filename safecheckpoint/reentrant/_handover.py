@@ -1,0 +1,126 @@
+"""Go on with a nested backward in a thread of our own, which is joined afterwards.
+
+A new thread inherits nothing, so the caller's settings are carried over by hand. Thread-locals,
+the ownership of an RLock and the profiler cannot be.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._state import carry_recomputing
+from .._state.ambient import ThreadSettings
+
+
+class Chain:
+    """The threads of one nested backward. Each waits for the next, and only the last one runs."""
+
+    def __init__(self) -> None:
+        self._running: list[int] = []
+        self._lock = threading.Lock()
+        self._interruption: BaseException | None = None
+
+    def enter(self) -> None:
+        with self._lock:
+            self._running.append(threading.get_ident())
+
+    def leave(self) -> None:
+        with self._lock:
+            if threading.get_ident() in self._running:
+                self._running.remove(threading.get_ident())
+
+    def interrupt(self, error: BaseException) -> None:
+        """Pass on a Ctrl-C, which only the main thread receives."""
+        with self._lock:
+            self._interruption = error
+            if self._running:
+                last, kind = ctypes.c_ulong(self._running[-1]), ctypes.py_object(KeyboardInterrupt)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(last, kind)
+
+    def raise_if_interrupted(self) -> None:
+        if self._interruption is not None:
+            raise KeyboardInterrupt
+
+
+class _Surroundings:
+    """What the calling thread has switched on."""
+
+    def __init__(self) -> None:
+        self.settings = ThreadSettings()
+        self.dispatch_modes = _torch.dispatch_modes()
+        self.hooks = _torch.current_hooks()
+        self.module = _torch.accelerator_module()
+        has_streams = hasattr(self.module, "set_stream") and self.module.is_initialized()
+        self.stream = self.module.current_stream() if has_streams else None
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            if self.stream is not None:
+                self.module.set_device(self.stream.device)
+                self.module.set_stream(self.stream)
+            if self.hooks is not None:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.hooks))
+            stack.callback(_torch.set_dispatch_modes, [])
+            _torch.set_dispatch_modes(self.dispatch_modes)
+            return self.settings.run(function)
+
+
+def continue_in_thread(function: Callable[[], Any], chain: Chain) -> Any:
+    """Call ``function`` on a new thread as if on this one."""
+    surroundings, context = _Surroundings(), contextvars.copy_context()
+    function = carry_recomputing(function)
+    results: list[Any] = []
+    errors: list[BaseException] = []
+    finished = threading.Event()
+
+    def work() -> None:
+        try:
+            try:
+                chain.enter()
+                results.append(context.run(surroundings.run, function))
+            finally:
+                chain.leave()
+        except BaseException as error:
+            errors.append(error)
+            chain.leave()
+        finally:
+            finished.set()
+
+    worker = threading.Thread(target=work, name="safecheckpoint nested backward")
+    interruption = _run_to_end(worker, finished, chain)
+    for variable, value in context.items():
+        if variable.get(context) is not value:
+            variable.set(value)
+    if interruption is not None:
+        errors.append(interruption)
+        del interruption
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def _run_to_end(
+    worker: threading.Thread, finished: threading.Event, chain: Chain
+) -> BaseException | None:
+    """Start the worker and outlast it, whatever interrupts the wait. Return what did."""
+    interruption = None
+    try:
+        worker.start()
+        finished.wait()
+    except BaseException as error:
+        if worker.ident is None and isinstance(error, RuntimeError):  # no thread to be had
+            raise
+        interruption = error
+        chain.interrupt(error)
+    while worker.is_alive():
+        with suppress(KeyboardInterrupt):
+            worker.join()
+    return interruption

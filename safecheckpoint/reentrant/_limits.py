@@ -1,0 +1,47 @@
+"""The bound on nested backward calls, so that endless recursion ends in an error."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from .._errors import ReentrantDepthError
+
+DEFAULT_MAX_DEPTH = 10_000
+
+
+class _Limits:
+    def __init__(self, max_depth: int) -> None:
+        self.max_depth = max_depth
+
+    def __enter__(self) -> None:
+        _active.append(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        # Not pop(): blocks on different threads need not end in the order in which they began.
+        del _active[max(i for i, entry in enumerate(_active) if entry is self)]
+
+
+# Process-wide, because a backward runs on the engine's device threads too.
+_active = [_Limits(DEFAULT_MAX_DEPTH)]
+
+
+def limits(max_depth: int = DEFAULT_MAX_DEPTH) -> AbstractContextManager[None]:
+    """Inside the ``with`` block, allow ``max_depth`` nested backward calls, on every thread."""
+    if isinstance(max_depth, bool) or not isinstance(max_depth, int):
+        raise TypeError(f"max_depth must be an integer such as 100_000, not {max_depth!r}.")
+    if max_depth < 1:
+        raise ValueError(f"max_depth must be at least 1, not {max_depth}.")
+    return _Limits(max_depth)
+
+
+def check_depth(depth: int, node: Any) -> None:
+    """Refuse the nested call that ``node``'s backward makes, if it would be too deep."""
+    limit = _active[-1].max_depth
+    if depth > limit:
+        name = "a hook" if node is None else type(node).__name__.removesuffix("Backward")
+        raise ReentrantDepthError(
+            f"Backward calls are nested more than {limit:,} deep, in the backward of {name}. "
+            "If the recursion is meant to end, raise the limit around the outermost backward: "
+            f"with safecheckpoint.reentrant.limits(max_depth={limit * 10:_}): loss.backward()"
+        )
