@@ -97,7 +97,8 @@ class Check:
         if self.compares_values:
             pieces = {}
             for index in self.compared:
-                if (slot := slots.get(index)) is not None:
+                # One that was changed in place is an error only if the backward asks for it.
+                if (slot := slots.get(index)) and slot.current_version() == slot.version:
                     held = slot.tensor
                     pieces[index] = slot.piece if held is None else piece_of(held, self.exact)
                     slot.piece = None

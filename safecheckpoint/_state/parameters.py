@@ -50,8 +50,8 @@ class Parameters(State):
         if written := self._written():
             name = _name(written[0], self.trees)
             replay.causes.append(
-                f"the parameter {name} was changed in place between the forward and the backward, "
-                "for example by optimizer.step()"
+                f"the parameter {name} was modified by an inplace operation between the forward "
+                "and the backward, such as optimizer.step()"
             )
         today = bytes(map(_requires_grad, self.tensors))
         replay.on_restore(self._set_flags, today)

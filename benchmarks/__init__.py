@@ -1,0 +1,1 @@
+"""Time and memory against torch's checkpoint. Run ``python -m benchmarks``."""

@@ -1,0 +1,139 @@
+"""The truth in every test is the same program with a plain call in place of checkpoint."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import safecheckpoint
+from safecheckpoint import CheckpointWarning, _torch, checkpoint
+from safecheckpoint._options import OPTION_NAMES
+
+ROOT = Path(__file__).parent.parent
+
+
+def plain(function, *args, **kwargs):
+    options = (*OPTION_NAMES, "use_reentrant")
+    return function(*args, **{k: v for k, v in kwargs.items() if k not in options})
+
+
+def seed(value=0):
+    torch.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
+def leaf(*shape, **kwargs):
+    return torch.randn(*(shape or (6, 8)), requires_grad=True, **kwargs)
+
+
+def mlp(width=8, dropout=0.0):
+    return nn.Sequential(
+        nn.Linear(width, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, width), nn.Tanh()
+    )
+
+
+def ambient_state():
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu"),
+        torch.backends.cuda.flash_sdp_enabled(),
+        _torch.is_multithreading_enabled(),
+        _torch.function_modes(),
+        _torch.dispatch_modes(),
+        _torch.hooks_are_active(),
+        safecheckpoint.is_patched(),
+        safecheckpoint.is_recomputing(),
+    )
+
+
+def bits(value):
+    """Turn results into something whose == is bit for bit. A module stands for all its state."""
+    if isinstance(value, torch.Tensor):
+        if value.is_sparse:
+            value = value.to_dense()
+        data = value.detach().cpu().resolve_conj().flatten().clone().view(torch.uint8)
+        return str(value.dtype), tuple(value.shape), data.numpy().tobytes()
+    if isinstance(value, nn.Module):
+        gradients = {name: p.grad for name, p in value.named_parameters()}
+        return bits([gradients, dict(value.named_parameters()), dict(value.named_buffers())])
+    if isinstance(value, dict):
+        return {key: bits(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [bits(item) for item in value]
+    return value
+
+
+def outcome(program, ckpt):
+    seed()
+    result = program(ckpt)
+    return bits([result, torch.rand(2), random.random(), float(np.random.rand())])
+
+
+def rows(report):
+    """A report's table as a list of dicts."""
+    head, *lines = [re.split(r"\s{2,}", line.strip()) for line in str(report).splitlines()]
+    return [dict(zip(head, line, strict=True)) for line in lines]
+
+
+def recomputes(report):
+    return sum(int(row["recomputed"]) for row in rows(report))
+
+
+def assert_same(program, ckpt=checkpoint):
+    """The program gives the plain result and random streams, and it was really recomputed."""
+    expected = outcome(program, plain)
+    with safecheckpoint.report() as report:
+        assert outcome(program, ckpt) == expected
+    assert recomputes(report) > 0
+    return report
+
+
+def assert_kept(program, cause):
+    """The program gives the plain result, with one warning that names the cause."""
+    expected = outcome(program, plain)
+    with pytest.warns(CheckpointWarning, match=cause) as caught:
+        assert outcome(program, checkpoint) == expected
+    assert len(caught) == 1
+
+
+class Storages(list):
+    """Watches whether the memory of tensors is still allocated."""
+
+    def watch(self, tensor):
+        self.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    def alive(self):
+        return sum(not reference.expired() for reference in self)
+
+
+def python(*args, timeout=120, cwd=None, env=None, check=True):
+    """Run a fresh interpreter that can import the package and the tests' helpers."""
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "repro")])
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", **(env or {})},
+        check=False,
+    )
+    if check:
+        assert done.returncode == 0, f"{done.stdout}\n{done.stderr[-6000:]}"
+    return done
+
+
+def run_code(code, **options):
+    return python("-c", textwrap.dedent(code), **options).stdout.strip()
