@@ -1,14 +1,19 @@
-"""Work that waits for the end of a backward call, or for the end of one graph node."""
+"""Work that waits for the end of a backward call."""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Protocol
+
+from torch import Tensor
 
 from . import _torch
 from ._check import Verdict
 from ._samples import move_to_cpu
-from ._slot import Slot
+
+
+class Recomputed(Protocol):
+    recomputed: dict[object, dict[int, Tensor]]
 
 
 class _Ending:
@@ -17,7 +22,7 @@ class _Ending:
     def __init__(self, key: int) -> None:
         self.key = key
         self.verdicts: list[Verdict] = []
-        self.slots: list[weakref.ref[Slot]] = []
+        self.regions: list[weakref.ref[Recomputed]] = []
 
     def __call__(self) -> None:
         self._drop_unused()
@@ -26,10 +31,10 @@ class _Ending:
             _enforce(verdicts)
 
     def _drop_unused(self) -> None:
-        for reference in self.slots:
-            if (slot := reference()) is not None:
-                slot.recomputed.pop(self.key, None)
-        self.slots = []
+        for reference in self.regions:
+            if (region := reference()) is not None:
+                region.recomputed.pop(self.key, None)
+        self.regions = []
 
     __del__ = _drop_unused
 
@@ -48,14 +53,14 @@ def _ending() -> _Ending:
 
 def _enforce(verdicts: list[Verdict]) -> None:
     with _torch.unobserved():
-        move_to_cpu([samples for verdict in verdicts for samples in verdict.samples()])
+        move_to_cpu([samples for verdict in verdicts for samples in verdict.samples])
         for verdict in verdicts:
             verdict.enforce()
 
 
 def enforce(verdict: Verdict) -> None:
     """Judge now on the CPU. On an accelerator, judge all regions together, with one wait."""
-    if all(samples.is_on_cpu() for samples in verdict.samples()):
+    if verdict.is_on_cpu:
         verdict.enforce()
     elif _torch.current_backward_id() == -1:
         _enforce([verdict])
@@ -63,16 +68,6 @@ def enforce(verdict: Verdict) -> None:
         _ending().verdicts.append(verdict)
 
 
-def drop_unused_at_end(slots: list[weakref.ref[Slot]]) -> None:
+def drop_unused_at_end(region: Recomputed) -> None:
     """A backward for only some inputs leaves recomputed tensors that no node will ask for."""
-    _ending().slots += slots
-
-
-def drop_after_node(node: Any, slot: Slot, key: object) -> None:
-    reference = weakref.ref(slot)
-
-    def drop(*_gradients: Any) -> None:
-        if (slot := reference()) is not None:
-            slot.recomputed.pop(key, None)
-
-    node.register_hook(drop)
+    _ending().regions.append(weakref.ref(region))

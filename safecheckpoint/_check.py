@@ -18,9 +18,9 @@ from torch import Tensor
 
 from . import _torch
 from ._errors import USE_EXECUTOR, CheckpointError, Site
-from ._samples import TOLERANCE, Samples, piece_of
-from ._slot import Slot
-from ._tensors import is_capturing, tensors_in
+from ._samples import TOLERANCE, Samples, digest
+from ._slot import Slot, describe
+from ._tensors import is_capturing, pick, tensors_in
 
 if TYPE_CHECKING:
     from ._trace import Trace
@@ -37,23 +37,19 @@ def differentiable_outputs(output: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(output) if tensor.requires_grad]
 
 
-def output_samples(outputs: list[Tensor], exact: bool) -> Samples:
-    return Samples.of({index: tensor.detach() for index, tensor in enumerate(outputs)}, exact)
-
-
 class Check:
     """What one region's forward left for the comparison."""
 
     __slots__ = (
-        "compared", "compares_values", "exact", "level", "needs_outputs", "outputs", "saved",
+        "compared", "compares_values", "level", "needs_outputs", "outputs", "piece_of", "saved",
         "site", "tolerance", "trace",
     )  # fmt: skip
 
     def __init__(self, site: Site, level: str, trace: Trace | None) -> None:
         self.site, self.level, self.trace = site, level, trace
-        self.exact = level == "exact"
+        self.piece_of = digest if level == "exact" else pick
         self.compares_values = level in ("default", "exact") and not is_capturing()
-        self.compared: list[int] = []
+        self.compared: tuple[int, ...] = ()
         self.saved: Samples | None = None
         self.outputs: Samples | None = None
         self.needs_outputs = True
@@ -78,41 +74,47 @@ class Check:
             # Results that leave by a side door have no witness at all.
             newest = max((p for p in producers if p is not None), default=-1)
             compared += [s for s in opaque if s.saver > newest and s.saver not in exposed]
-        self.needs_outputs |= self.exact
-        self.compared = [slot.index for slot in compared]
+        self.needs_outputs |= self.level == "exact"
+        self.compared = tuple([slot.index for slot in compared])
         self.sample_outputs(outputs)
 
     def sample_outputs(self, outputs: list[Tensor]) -> None:
         if self.compares_values:
-            self.outputs = output_samples(outputs, self.exact)
+            self.outputs = self._of_outputs(outputs)
 
-    def sample_early(self, slot: Slot, tensor: Tensor) -> None:
+    def _of_outputs(self, outputs: list[Tensor]) -> Samples:
+        return Samples(dict(enumerate(outputs)), self.piece_of)
+
+    def sample_early(self, slot: Slot) -> None:
         """For a tensor that is released as soon as it is saved."""
         if self.compares_values and slot.anchor is None and slot.producer is not None:
-            piece = piece_of(tensor, self.exact)
-            slot.piece = None if piece is None else piece.clone()
+            with _torch.bare_kernels():
+                piece = None if slot.tensor is None else self.piece_of(slot.tensor)
+                slot.piece = None if piece is None else piece.clone()
 
-    def sample(self, slots: dict[int, Slot]) -> None:
+    def sample(self, slots: list[Slot], were_sampled_early: bool) -> None:
         """Just before the tensors are released."""
-        if self.compares_values:
-            pieces = {}
-            for index in self.compared:
-                # One that was changed in place is an error only if the backward asks for it.
-                if (slot := slots.get(index)) and slot.current_version() == slot.version:
-                    held = slot.tensor
-                    pieces[index] = slot.piece if held is None else piece_of(held, self.exact)
-                    slot.piece = None
-            self.saved = Samples(pieces)
+        if not self.compares_values:
+            return
+        tensors, compared = {}, set(self.compared)
+        for slot in slots:
+            # One that was changed in place is an error only if the backward asks for it.
+            if slot.index in compared and slot.current_version() == slot.version:
+                if (tensor := slot.piece if were_sampled_early else slot.tensor) is not None:
+                    tensors[slot.index] = tensor
+                slot.piece = None
+        self.compared = tuple(tensors)
+        self.saved = Samples(tensors, _as_it_is if were_sampled_early else self.piece_of)
 
     def verdict(self, tensors: dict[int, Tensor], outputs: Any, causes: list[str]) -> Verdict:
         """Sample the recompute. ``outputs`` is None if it stopped early."""
         verdict = Verdict(self, causes)
         if self.compares_values and not is_capturing():
             if self.saved is not None:
-                again = {i: tensors[i] for i in self.compared if i in tensors}
-                verdict.pairs.append(("saved tensor", self.saved, Samples.of(again, self.exact)))
+                again = {index: tensors[index] for index in self.compared if index in tensors}
+                verdict.add("saved tensor", self.saved, Samples(again, self.piece_of))
             if self.outputs is not None and outputs is not None:
-                verdict.pairs.append(("output", self.outputs, output_samples(outputs, self.exact)))
+                verdict.add("output", self.outputs, self._of_outputs(outputs))
         return verdict
 
     def count_error(self, then: int, now: int, causes: list[str]) -> CheckpointError:
@@ -122,7 +124,7 @@ class Check:
         return self.error(problem, causes, other_path=True)
 
     def metadata_error(self, slot: Slot, now: Any, causes: list[str]) -> CheckpointError:
-        then, again = (f"shape {list(m[0])}, {m[1]}, on {m[2]}" for m in (slot.metadata, now))
+        then, again = describe(slot.metadata), describe(now)
         problem = (
             f"saved tensor {slot.index} had {then} in the forward, but {again} when recomputed"
         )
@@ -142,14 +144,17 @@ class Check:
 class Verdict:
     """The samples of both passes. On an accelerator they wait for the end of the backward."""
 
-    __slots__ = ("causes", "check", "pairs")
+    __slots__ = ("causes", "check", "is_on_cpu", "pairs", "samples")
 
     def __init__(self, check: Check, causes: list[str]) -> None:
-        self.check, self.causes = check, causes
+        self.check, self.causes, self.is_on_cpu = check, causes, True
         self.pairs: list[tuple[str, Samples, Samples]] = []
+        self.samples: list[Samples] = []
 
-    def samples(self) -> list[Samples]:
-        return [samples for _, *both in self.pairs for samples in both]
+    def add(self, what: str, then: Samples, now: Samples) -> None:
+        self.pairs.append((what, then, now))
+        self.samples += then, now
+        self.is_on_cpu &= then.is_on_cpu and now.is_on_cpu
 
     def enforce(self) -> None:
         for what, then, now in self.pairs:
@@ -158,13 +163,17 @@ class Verdict:
             # With a known cause in hand, no difference is put down to rounding.
             tolerance = 0.0
             if not self.causes:
-                tolerance = max(self.check.tolerance, *(s.tolerance() for s in self.samples()))
+                tolerance = max(self.check.tolerance, *(s.tolerance() for s in self.samples))
             if difference := then.first_difference(now, tolerance):
                 raise self.check.error(
                     f"the recompute gave other values than the forward for {what} "
                     f"{difference.key} ({difference.description})",
                     self.causes,
                 )
+
+
+def _as_it_is(piece: Tensor) -> Tensor:
+    return piece
 
 
 def _autocast_tolerance() -> float:

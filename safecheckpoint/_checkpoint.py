@@ -69,10 +69,12 @@ def call(function: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, A
 
 def _hand_to_torch(function: Any, args: Any, kwargs: Any, settings: dict[str, Any]) -> Any:
     """The compiler knows torch's checkpoint, and plans the recomputation itself."""
-    context_fn = settings.get("context_fn") or noop_context_fn
-    return torch.utils.checkpoint.checkpoint(
-        function, *args, use_reentrant=False, context_fn=context_fn, **kwargs
-    )
+    options: dict[str, Any] = {"use_reentrant": False}
+    context_fn = settings.get("context_fn")
+    if context_fn is not None and context_fn is not noop_context_fn:
+        # A fresh partial, because dynamo refuses a function that it has only passed along.
+        options["context_fn"] = functools.partial(context_fn)
+    return torch.utils.checkpoint.checkpoint(function, *args, **options, **kwargs)
 
 
 @_torch.never_compiled

@@ -56,7 +56,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of_call(cls, function: Any) -> Site:
-        return cls(*user_line(), _name_of(function))
+        return _site(*user_line(), _name_of(function))
 
     def __str__(self) -> str:
         return f"{self.name}, checkpointed at {self.file}:{self.line}"
@@ -64,6 +64,9 @@ class Site(NamedTuple):
     def error(self, problem: str, cause: str, fix: str, details: str = "") -> CheckpointError:
         lines = [f"{self}: {problem}.", f"Likely cause: {cause}.", f"What to do: {fix}.", details]
         return CheckpointError("\n".join(filter(None, lines)))
+
+
+_site = functools.lru_cache(maxsize=1024)(Site)
 
 
 def user_line() -> tuple[str, int]:

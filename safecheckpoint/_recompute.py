@@ -10,8 +10,9 @@ from torch import Tensor
 
 from . import _torch
 from ._check import Check, differentiable_outputs
-from ._slot import Metadata, Slot, metadata_of, owner_of
+from ._slot import Metadata, Slot, metadata_of
 from ._state import Replay
+from ._tensors import owner_of
 
 
 class _Stop(BaseException):
@@ -27,10 +28,10 @@ class _Collector:
 
     __slots__ = ("count", "last", "mismatch", "signal", "slots", "tensors", "verify")
 
-    def __init__(self, slots: dict[int, Slot], verify: bool) -> None:
-        self.slots, self.verify = slots, verify
+    def __init__(self, slots: list[Slot], verify: bool) -> None:
+        self.slots, self.verify = {slot.index: slot for slot in slots}, verify
         self.tensors: dict[int, Tensor] = {}
-        self.count, self.last = 0, max(slots)
+        self.count, self.last = 0, slots[-1].index
         self.signal: type[BaseException] | None = None
         self.mismatch: tuple[Slot, Metadata] | None = None
 
@@ -59,22 +60,17 @@ def _unpack(tensor: Tensor) -> Tensor:
 class Recompute:
     __slots__ = ("causes", "check", "collector", "contexts", "outputs", "rewound")
 
-    def __init__(
-        self,
-        slots: dict[int, Slot],
-        check: Check,
-        context: Any,
-        may_stop: bool,
-        cleanup_hooks: bool,
-    ) -> None:
+    def __init__(self, slots: list[Slot], check: Check, context: Any) -> None:
         self.check = check
         self.collector = _Collector(slots, verify=check.level != "none")
-        if may_stop and not check.needs_outputs:
-            self.collector.signal = _StopAndClean if cleanup_hooks else _Stop
         self.contexts = [] if context is None else [context]
         if check.trace is not None:
             self.contexts.append(check.trace.record_recompute())
         self.outputs: list[Tensor] | None = None
+
+    def stop_early(self, has_cleanup_hooks: bool) -> None:
+        if not self.check.needs_outputs:
+            self.collector.signal = _StopAndClean if has_cleanup_hooks else _Stop
 
     def run(self, replay: Replay) -> None:
         collector = self.collector

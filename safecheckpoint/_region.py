@@ -7,6 +7,7 @@ first node that asks for a released tensor sets off the recompute.
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 import weakref
@@ -21,214 +22,198 @@ from ._check import Check, differentiable_outputs
 from ._errors import BACKWARD_INSIDE, USE_EXECUTOR, CheckpointError, Obstacle, Site, warn_kept
 from ._options import Options
 from ._recompute import Recompute
-from ._slot import Slot, owner_of
-from ._state import Snapshot, is_recomputing
-from ._tensors import readable, version_witness
+from ._slot import Slot, describe
+from ._state import Reach, Snapshot, capture, is_recomputing
+from ._tensors import owner_of
 from ._trace import Trace
 
-# A tensor that only the backward reads has no witness. One this small is cheaper to keep.
-_TINY_BYTES = 32
+
+class _Forward:
+    """What a region needs only while its forward runs."""
+
+    __slots__ = (
+        "at_each_save", "budget", "collectives", "dropped", "first_node", "holds", "lasting",
+        "obstacle", "options", "thread",
+    )  # fmt: skip
+
+    def __init__(self, reach: Reach, options: Options, budget: _budget.Budget | None) -> None:
+        self.options, self.budget = options, budget
+        self.at_each_save, self.lasting = reach.at_each_save, reach.lasting_tensors()
+        self.obstacle: Obstacle | None = None
+        self.thread, self.first_node = threading.get_ident(), _torch.next_sequence_number()
+        self.holds = budget is None or budget.limit > 0
+        self.collectives = None if budget is None else _budget.CollectiveWatch()
+        self.dropped: _budget.Sizes = {}  # for the report, under budget(0)
 
 
 class Region:
     __slots__ = (
-        "__weakref__", "budget", "check", "collectives", "dropped", "first_node", "holds",
-        "is_open", "lasting", "obstacle", "options", "recompute_context", "row", "site", "slots",
-        "snapshot", "thread", "watchers",
+        "__weakref__", "check", "early_stop", "forward", "recompute_context", "recomputed", "row",
+        "site", "slots", "snapshot",
     )  # fmt: skip
 
     def __init__(self, function: Any, args: Any, kwargs: Any, options: Options, site: Site) -> None:
-        self.options, self.site = options, site
-        snapshot = Snapshot(function, args, kwargs, site, options.preserve_rng_state)
+        self.site, self.early_stop = site, options.early_stop
+        snapshot, reach = capture(function, args, kwargs, site, options.preserve_rng_state)
         self.snapshot: Snapshot | None = snapshot
-        self.watchers, self.lasting = snapshot.watchers, snapshot.lasting_tensors()
         trace = Trace(options.level == "exact") if options.debug else None
         self.check = Check(site, options.level, trace)
         self.slots: list[weakref.ref[Slot]] = []
-        self.obstacle: Obstacle | None = None
-        self.dropped: _budget.Sizes = {}  # for the report, under budget(0)
-        self.is_open, self.thread = True, threading.get_ident()
-        self.first_node = _torch.next_sequence_number()
+        # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
+        self.recomputed: dict[object, dict[int, Tensor]] = {}
+        self.recompute_context: Any = None
         # A region inside a recompute is thrown away with it, and counts for nothing.
         is_real = not is_recomputing()
         self.row = _report.row_for(site) if is_real else None
-        self.budget = _budget.active() if is_real else None
-        self.holds = self.budget is None or self.budget.limit > 0
-        self.collectives = _budget.CollectiveWatch() if self.budget is not None else None
+        self.forward: Any = _Forward(reach, options, _budget.active() if is_real else None)
 
     # ------------------------------------------------------------ the forward
 
     def run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        with self.recording():
-            output = function(*args, **kwargs)
+        if self.forward.options.context_fn is not None or self.check.trace is not None:
+            with self.recording():
+                output = function(*args, **kwargs)
+        else:  # the same, without the cost of the contexts
+            _torch.push_hooks(_torch.mark_as_checkpoint_hook(self._pack), _hand_back)
+            try:
+                output = function(*args, **kwargs)
+            except BaseException as error:
+                self._fail(error)
+                raise
+            finally:
+                _torch.pop_hooks()
         self.close(output)
         return output
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        options, finished = self.forward.options, False
         try:
-            context, self.recompute_context = self.options.make_contexts()
-            if context is None and self.check.trace is None:
-                _torch.push_hooks(_torch.mark_as_checkpoint_hook(self._pack), _unpack)
-                try:
-                    yield
-                finally:
-                    _torch.pop_hooks()
-            else:
-                yield from self._recording_within(context)
-        except BaseException as error:
-            self.keep()
-            if isinstance(error, RuntimeError) and _torch.HOOKS_REFUSED in str(error):
+            context, self.recompute_context = options.make_contexts()
+            with ExitStack() as stack:
+                respect = options.respect_saved_tensors_hooks
+                stack.enter_context(_torch.route_selective_cache(context, respect))
+                _torch.push_hooks(_torch.mark_as_checkpoint_hook(self._pack), _hand_back)
+                stack.callback(_torch.pop_hooks)
+                if context is not None:
+                    stack.enter_context(context)
+                if self.check.trace is not None:
+                    stack.enter_context(self.check.trace.record_forward())
+                yield
+                finished = True
+            if not finished:
                 raise self.site.error(
-                    "it calls a torch.func transform, which refuses saved-tensor hooks",
-                    "torch.func.grad, vjp, jacrev or hessian inside the region",
-                    f"call torch.autograd.grad(..., create_graph=True) instead, or {USE_EXECUTOR}",
-                ) from error
+                    "the forward raised an exception and context_fn's context suppressed it",
+                    "its __exit__ returns True",
+                    "let the exception through: there is no output to return",
+                )
+        except BaseException as error:
+            self._fail(error)
             raise
 
-    def _recording_within(self, context: Any) -> Iterator[None]:
-        finished = False
-        with ExitStack() as stack:
-            respect = self.options.respect_saved_tensors_hooks
-            stack.enter_context(_torch.route_selective_cache(context, respect))
-            _torch.push_hooks(_torch.mark_as_checkpoint_hook(self._pack), _unpack)
-            stack.callback(_torch.pop_hooks)
-            if context is not None:
-                stack.enter_context(context)
-            if self.check.trace is not None:
-                stack.enter_context(self.check.trace.record_forward())
-            yield
-            finished = True
-        if not finished:
+    def _fail(self, error: BaseException) -> None:
+        self.keep()
+        if isinstance(error, RuntimeError) and _torch.HOOKS_REFUSED in str(error):
             raise self.site.error(
-                "the forward raised an exception and context_fn's context suppressed it",
-                "its __exit__ returns True",
-                "let the exception through: there is no output to return",
-            )
+                "it calls a torch.func transform, which refuses saved-tensor hooks",
+                "torch.func.grad, vjp, jacrev or hessian inside the region",
+                f"call torch.autograd.grad(..., create_graph=True) instead, or {USE_EXECUTOR}",
+            ) from error
 
     @_torch.never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
-        slot = Slot(self, len(self.slots), tensor, self.lasting)
+        forward = self.forward
+        slot = Slot(self, len(self.slots), tensor, forward.lasting)
         self.slots.append(weakref.ref(slot))
-        for watch in self.watchers:
+        for watch in forward.at_each_save:
             watch()
-        if not self.holds:
+        if not forward.holds:
             with _torch.unobserved():
-                self._drop_at_once(slot)
+                self.check.sample_early(slot)
+                if self.row is not None:
+                    forward.dropped.update(_own_storages([slot]))
+                slot.watch_version()
+                slot.tensor = None
         return slot
-
-    def _drop_at_once(self, slot: Slot) -> None:
-        assert slot.tensor is not None
-        self.check.sample_early(slot, slot.tensor)
-        if self.row is not None and slot.anchor is None:
-            self.dropped.update(_budget.storages([slot]))
-        _watch_version(slot, slot.tensor)
-        slot.tensor = None
 
     def close(self, output: Any) -> None:
         """The forward has ended: keep the saved tensors or release them."""
+        forward, self.forward = self.forward, None
         assert self.snapshot is not None
-        self.is_open = False
-        slots = list(self.live_slots().values())
-        obstacle = (self.obstacle or self.snapshot.seal()) if slots else None
-        if obstacle is not None or not slots:
+        if not (slots := self._live_slots()):
             self.keep()
-            if obstacle is not None:
-                self._announce(obstacle, slots)
             return
         with _torch.unobserved():
+            if obstacle := forward.obstacle or self.snapshot.seal():
+                self.keep()
+                self._announce(obstacle, slots, forward.holds)
+                return
             outputs = differentiable_outputs(output)
-            self.check.plan(slots, outputs, self.first_node)
+            self.check.plan(slots, outputs, forward.first_node)
             # The caller may change an output in place and then drop it.
             owners = {id(owner_of(tensor)) for tensor in outputs}
-            for slot in slots:
-                if slot.tensor is not None and id(slot.counter()) in owners:
-                    _watch_version(slot, slot.tensor)
-            if self.budget is None or not self._offer(self.budget, slots):
-                self._release(slots)
+            for slot in slots if forward.holds else ():
+                if slot.counter is not None and id(slot.counter()) in owners:
+                    slot.watch_version()
+            if not self._is_admitted(forward, slots):
+                self._release(slots, None if forward.holds else forward.dropped)
 
-    def _offer(self, budget: _budget.Budget, slots: list[Slot]) -> bool:
-        assert self.collectives is not None
-        if not self.holds or not self.collectives.ranks_may_differ():
+    def _is_admitted(self, forward: _Forward, slots: list[Slot]) -> bool:
+        budget, collectives = forward.budget, forward.collectives
+        if budget is None or collectives is None or not forward.holds:
             return False
-        sizes = _budget.storages(slots)
-        if not budget.admit(self, sizes):
+        if not (collectives.ranks_may_differ() and budget.admit(self, _budget.storages(slots))):
             return False
+        for slot in slots:
+            slot.keep()
         if self.row is not None:
-            self.row.count_kept(self._bytes(slots), _report.WITHIN_BUDGET)
+            self.row.count_kept(_own_bytes(slots), _report.WITHIN_BUDGET)
         return True
 
-    def _announce(self, obstacle: Obstacle, slots: list[Slot]) -> None:
-        if not self.holds:
+    def _announce(self, obstacle: Obstacle, slots: list[Slot], holds: bool) -> None:
+        if not holds:
             raise self.site.error(
                 "it cannot be replayed, and budget(0) has released its activations",
                 obstacle.cause,
                 f"{obstacle.fix}; or run it outside budget(0)",
             )
         if self.row is not None:
-            self.row.count_kept(self._bytes(slots), obstacle.cause)
+            self.row.count_kept(_own_bytes(slots), obstacle.cause)
         warn_kept(self.site, obstacle)
 
     def keep(self) -> None:
         """Give up on recomputing, and let go of all that it would need."""
-        self.is_open = False
-        self.snapshot = self.recompute_context = None
-        self.watchers = []
+        self.forward = self.snapshot = self.recompute_context = None
+        for slot in self._live_slots():
+            slot.keep()
 
     def evict(self) -> None:
         """The budget needs the room."""
-        slots = list(self.live_slots().values())
+        slots = self._live_slots()
         if self.row is not None:
-            self.row.count_kept(-self._bytes(slots), _report.WITHIN_BUDGET)
-        self._release(slots)
+            self.row.count_kept(-_own_bytes(slots), _report.WITHIN_BUDGET)
+        self._release(slots, None)
 
-    def _release(self, slots: list[Slot]) -> None:
+    def _release(self, slots: list[Slot], dropped: _budget.Sizes | None) -> None:
+        """``dropped`` is what budget(0) has released already, if it is on."""
         if self.row is not None:
-            self.row.count_released(self._bytes(slots) + sum(self.dropped.values()))
-        self.check.sample({slot.index: slot for slot in slots})
+            self.row.count_released(_own_bytes(slots) + sum((dropped or {}).values()))
+        self.check.sample(slots, were_sampled_early=dropped is not None)
         for slot in slots:
-            tensor = slot.tensor
-            if tensor is None:
-                continue
-            if _torch.version_of(tensor) != slot.version:
-                _watch_version(slot, tensor)
-            elif slot.producer is None and slot.anchor is None and _is_tiny(tensor):
-                slot.tiny = tensor
-            slot.tensor = None
+            slot.release()
 
-    def _bytes(self, slots: list[Slot]) -> int:
-        return sum(_budget.storages([slot for slot in slots if slot.anchor is None]).values())
-
-    def live_slots(self) -> dict[int, Slot]:
+    def _live_slots(self) -> list[Slot]:
         """Those whose graph nodes still exist and have not run."""
-        return {slot.index: slot for ref in self.slots if (slot := ref()) is not None}
+        return [slot for reference in self.slots if (slot := reference()) is not None]
 
     # ------------------------------------------------------------ the backward
 
-    def hand_back(self, slot: Slot) -> Tensor:
-        if self.is_open and self._is_in_own_backward():
-            self.obstacle = BACKWARD_INSIDE
-        if (version := slot.current_version()) != slot.version:
-            raise self._in_place_error(slot, version)
-        if (tensor := slot.tensor) is not None:
-            return tensor
-        key = _torch.current_group() or _torch.current_backward_id()
-        if key not in slot.recomputed:
-            self._recompute(key, slot)
-        node = _torch.current_node()
-        if isinstance(node, _torch.PythonNode) and key != -1:
-            # Its backward may read ctx.saved_tensors twice.
-            _backward.drop_after_node(node, slot, key)
-            tensor = slot.recomputed[key]
-        else:
-            tensor = slot.recomputed.pop(key)
-        return slot.stand_in(tensor)
-
-    def _is_in_own_backward(self) -> bool:
+    def notice_own_backward(self) -> None:
         is_running = _torch.current_backward_id() != -1
-        return is_running and not _torch.is_inside_grad_call(self.thread)
+        if is_running and not _torch.is_inside_grad_call(self.forward.thread):
+            self.forward.obstacle = BACKWARD_INSIDE
 
-    def _recompute(self, key: object, wanted: Slot) -> None:
+    def recompute(self, key: object) -> dict[int, Tensor]:
         snapshot = self.snapshot
         if snapshot is None:
             raise self.site.error(
@@ -237,51 +222,67 @@ class Region:
                 "do not call backward on results of a failed forward",
             )
         started = time.perf_counter()
-        slots, early_stop = self.live_slots(), self.options.early_stop
-        recompute = Recompute(
-            slots, self.check, self.recompute_context, early_stop, snapshot.has_cleanup_hooks()
-        )
+        recompute = Recompute(self._live_slots(), self.check, self.recompute_context)
+        if self.early_stop:
+            recompute.stop_early(snapshot.has_cleanup_hooks())
         try:
             snapshot.replay(recompute.run)
-            tensors = recompute.take_tensors(len(self.slots), not (early_stop or self.is_open))
+            must_match = not self.early_stop and self.forward is None
+            tensors = recompute.take_tensors(len(self.slots), must_match)
             with _torch.unobserved():
                 _backward.enforce(self.check.verdict(tensors, recompute.outputs, recompute.causes))
         finally:
             recompute.let_go()
-        if key == -1:  # read outside any backward, through grad_fn._saved_...
-            wanted.recomputed[key] = tensors[wanted.index]
-        else:
-            for index, tensor in tensors.items():
-                slots[index].recomputed[key] = tensor
+        if key != -1:  # else it is read outside any backward, through grad_fn._saved_...
+            self.recomputed[key] = tensors
             if isinstance(key, int):
-                _backward.drop_unused_at_end(self.slots)
+                _backward.drop_unused_at_end(self)
         if self.row is not None:
             self.row.count_recompute(time.perf_counter() - started, recompute.rewound)
-
-    def _in_place_error(self, slot: Slot, version: int) -> CheckpointError:
-        shape, dtype, _ = slot.metadata
-        return self.site.error(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a {dtype} tensor of shape {list(shape)} is at version {version}, and was "
-            f"saved at version {slot.version}. This fails without checkpointing too",
-            "optimizer.step() before backward()" if slot.is_parameter else "an in-place operator",
-            "make that change after the backward, or on a clone()",
-        )
+        return tensors
 
 
 @_torch.never_compiled
-def _unpack(slot: Slot) -> Tensor:
-    return slot.region.hand_back(slot)
+def _hand_back(slot: Slot) -> Tensor:
+    region: Region = slot.region
+    if region.forward is not None:
+        region.notice_own_backward()
+    if slot.current_version() != slot.version:
+        raise _in_place_error(slot)
+    if slot.tensor is not None:
+        return slot.tensor
+    key = _torch.current_group() or _torch.current_backward_id()
+    tensors = region.recomputed.get(key)
+    if tensors is None or slot.index not in tensors:
+        tensors = region.recompute(key)
+    node = _torch.current_node()
+    if isinstance(node, _torch.PythonNode):  # its backward may read ctx.saved_tensors twice
+        node.register_hook(functools.partial(_drop, weakref.ref(region), key, slot.index))
+        tensor = tensors[slot.index]
+    else:
+        tensor = tensors.pop(slot.index)
+    return tensor if slot.stand_in is None else slot.stand_in(tensor)
 
 
-def _watch_version(slot: Slot, tensor: Tensor) -> None:
-    """Go on counting in-place changes after the tensor itself has been freed."""
-    if type(tensor) is Tensor or _torch.version_of(tensor) != slot.version:
-        witness = version_witness(tensor)
-        slot.counter = lambda: witness
+def _drop(reference: weakref.ref[Region], key: object, index: int, *_gradients: Any) -> None:
+    if (region := reference()) is not None:
+        region.recomputed.get(key, {}).pop(index, None)
 
 
-def _is_tiny(tensor: Tensor) -> bool:
-    if tensor.numel() > _TINY_BYTES or type(tensor) is not Tensor or readable(tensor) is None:
-        return False
-    return tensor.untyped_storage().nbytes() <= _TINY_BYTES
+def _in_place_error(slot: Slot) -> CheckpointError:
+    return slot.region.site.error(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of {describe(slot.metadata)} is at version {slot.current_version()}, "
+        f"and was saved at version {slot.version}. This fails without checkpointing too",
+        "optimizer.step() before backward()" if slot.is_parameter else "an in-place operator",
+        "make that change after the backward, or on a clone()",
+    )
+
+
+def _own_storages(slots: list[Slot]) -> _budget.Sizes:
+    """The memory that releasing these frees: not that of arguments, buffers and parameters."""
+    return _budget.storages(slot for slot in slots if slot.anchor is None)
+
+
+def _own_bytes(slots: list[Slot]) -> int:
+    return sum(_own_storages(slots).values())

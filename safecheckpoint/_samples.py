@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _torch
-from ._tensors import as_bytes, pick, readable
+from ._tensors import as_bytes, readable, same_values
+
+PieceOf = Callable[[Tensor], Tensor | None]
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
 # the last digit, and later operators magnify that.
@@ -27,10 +30,8 @@ _EIGHT_BIT_TOLERANCE = 0.25
 _NOISE_FLOOR = 2e-6
 
 
-def piece_of(tensor: Tensor, exact: bool) -> Tensor | None:
-    """What stands for a tensor in the comparison: a sample, or a digest of every element."""
-    if not exact:
-        return pick(tensor)
+def digest(tensor: Tensor) -> Tensor | None:
+    """What stands for a tensor when every element counts. ``pick`` does when a sample is enough."""
     if (data := readable(tensor)) is None:
         return None
     contents = bytearray(data.nbytes)
@@ -47,25 +48,25 @@ class Difference(NamedTuple):
 class Samples:
     """Pieces by key, joined into one tensor for each device and dtype."""
 
-    __slots__ = ("joined", "layout")
+    __slots__ = ("is_on_cpu", "joined", "layout")
 
-    def __init__(self, pieces: dict[int, Tensor | None]) -> None:
+    def __init__(self, tensors: dict[int, Tensor], piece_of: PieceOf) -> None:
         groups: dict[tuple[torch.dtype, torch.device], tuple[list[int], list[Tensor]]] = {}
-        for key, piece in pieces.items():
-            if piece is not None:
-                keys, parts = groups.setdefault((piece.dtype, piece.device), ([], []))
-                keys.append(key)
-                parts.append(piece)
-        self.layout = [(keys, list(map(Tensor.numel, parts))) for keys, parts in groups.values()]
-        with _torch.NoAutocast():
-            self.joined = [torch.cat(parts) for _, parts in groups.values()]
-
-    @classmethod
-    def of(cls, tensors: dict[int, Tensor], exact: bool) -> Samples:
-        return cls({key: piece_of(tensor, exact) for key, tensor in tensors.items()})
-
-    def is_on_cpu(self) -> bool:
-        return all(tensor.is_cpu for tensor in self.joined)
+        # For each joined tensor: a key, the length of its piece, the next key, and so on.
+        self.layout: tuple[tuple[int, ...], ...] = ()
+        self.joined: list[Tensor] = []
+        self.is_on_cpu = True
+        with _torch.bare_kernels():
+            for key, tensor in tensors.items():
+                if (piece := piece_of(tensor)) is not None:
+                    if (group := groups.get(kind := (piece.dtype, piece.device))) is None:
+                        group = groups[kind] = [], []
+                    group[0].extend((key, piece.numel()))
+                    group[1].append(piece)
+            for layout, parts in groups.values():
+                self.layout += (tuple(layout),)
+                self.joined.append(torch.cat(parts))
+                self.is_on_cpu &= parts[0].is_cpu
 
     def tolerance(self) -> float:
         """That of the coarsest dtype: a float32 result inherits the wobble of a bfloat16 step."""
@@ -73,16 +74,13 @@ class Samples:
         return max((TOLERANCE.get(dtype, _EIGHT_BIT_TOLERANCE) for dtype in dtypes), default=0.0)
 
     def is_identical(self, other: Samples) -> bool:
-        return self.layout == other.layout and all(
-            torch.equal(a, b) if a.element_size() > 1 else torch.equal(as_bytes(a), as_bytes(b))
-            for a, b in zip(self.joined, other.joined, strict=True)
-        )
+        return self.layout == other.layout and all(map(same_values, self.joined, other.joined))
 
     def _by_key(self) -> dict[int, Tensor]:
         return {
             key: piece
-            for (keys, lengths), joined in zip(self.layout, self.joined, strict=True)
-            for key, piece in zip(keys, joined.split(lengths), strict=True)
+            for layout, joined in zip(self.layout, self.joined, strict=True)
+            for key, piece in zip(layout[::2], joined.split(layout[1::2]), strict=True)
         }
 
     def first_difference(self, other: Samples, tolerance: float) -> Difference | None:

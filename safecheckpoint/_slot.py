@@ -2,69 +2,113 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import _torch
+from ._tensors import readable, version_witness
 
 Metadata = tuple[Any, ...]
 
+# A tensor that only the backward reads has no witness. One this small is cheaper to keep.
+_TINY_BYTES = 32
+
 
 def metadata_of(tensor: Tensor) -> Metadata:
+    # A plain tuple of plain values, which the cycle collector soon stops visiting.
     if not tensor.is_nested:
-        return tensor.shape, tensor.dtype, tensor.device
+        return (tensor.dtype, tensor.device, *tensor.shape)
     # A jagged size is a new symbol in each pass.
-    return (tensor.size(0), "jagged", tensor.dim()), tensor.dtype, tensor.device
+    return (tensor.dtype, tensor.device, tensor.size(0), f"jagged in {tensor.dim()} dimensions")
 
 
-def owner_of(tensor: Tensor) -> Tensor:
-    base = _torch.base_of(tensor)
-    return tensor if base is None else base
+def describe(metadata: Metadata) -> str:
+    dtype, device, *shape = metadata
+    return f"shape {shape}, {dtype}, on {device}"
 
 
 class Slot:
     __slots__ = (
         "__weakref__", "anchor", "counter", "index", "is_parameter", "metadata", "piece",
-        "producer", "raggedness", "recomputed", "region", "saver", "tensor", "tiny", "version",
+        "producer", "region", "saver", "stand_in", "tensor", "version",
     )  # fmt: skip
 
-    def __init__(self, region: Any, index: int, tensor: Tensor, lasting: set[int]) -> None:
+    def __init__(self, region: Any, index: int, tensor: Tensor, lasting: Container[int]) -> None:
         self.region, self.index = region, index
         self.metadata = metadata_of(tensor)
         self.version = _torch.version_of(tensor)
-        owner = owner_of(tensor)
+        if (owner := _torch.base_of(tensor)) is None:
+            owner = tensor
         # Gives a tensor that counts this one's in-place changes, while any is left to change.
-        self.counter: Callable[[], Tensor | None] = weakref.ref(owner)
-        self.is_parameter = isinstance(owner, nn.Parameter)
+        self.counter: Callable[[], Tensor | None] | None = weakref.ref(owner)
+        self.is_parameter = type(owner) is not Tensor and _torch.is_parameter(owner)
         # The parameter, buffer or argument that this is. If the recompute saves the same object,
         # there are no values to compare.
         self.anchor = self.counter if self.is_parameter or id(owner) in lasting else None
         # Sequence numbers of the graph nodes that saved the tensor and that computed it. The
         # second is None if it is not differentiable, and -1 for a leaf.
-        self.saver = _torch.next_sequence_number() - 1
+        saver = self.saver = _torch.next_sequence_number() - 1
         self.producer: int | None = None
+        # Turns the recomputed tensor into the one that the backward gets, where they differ.
+        self.stand_in = _with_offsets_of(tensor) if type(tensor) is not Tensor else None
         if tensor.requires_grad:
             node = tensor.grad_fn
             self.producer = -1 if node is None else _torch.sequence_number(node)
-            tensor = tensor.detach()  # or a node that saves its own output would never be freed
+            if self.producer >= saver or isinstance(node, _torch.PythonNode):
+                tensor = tensor.detach()  # a node that held its own output would never be freed
         self.tensor: Tensor | None = tensor
         # Its sample, if it was released as soon as it was saved.
         self.piece: Tensor | None = None
-        # The forward's own tensor, if it is a few bytes that are not differentiable.
-        self.tiny: Tensor | None = None
-        self.raggedness = _torch.raggedness_of(tensor) if tensor.is_nested else None
-        self.recomputed: dict[object, Tensor] = {}
-
-    def stand_in(self, recomputed: Tensor) -> Tensor:
-        """What to give the backward for the recomputed tensor."""
-        if self.raggedness is not None:  # the graph knows a jagged size by its offsets' identity
-            return torch.nested.nested_tensor_from_jagged(recomputed.values(), *self.raggedness)
-        return recomputed if self.tiny is None else self.tiny
 
     def current_version(self) -> int:
-        counter = self.tensor if self.tensor is not None else self.counter()
+        counter = self.tensor
+        if counter is None and self.counter is not None:
+            counter = self.counter()
         return self.version if counter is None else _torch.version_of(counter)
+
+    def watch_version(self) -> None:
+        """Go on counting in-place changes after the tensor itself has been freed."""
+        tensor = self.tensor
+        assert tensor is not None
+        if type(tensor) is Tensor or _torch.version_of(tensor) != self.version:
+            witness = version_witness(tensor)
+            self.counter = lambda: witness
+
+    def keep(self) -> None:
+        """Hold the tensor for good: without its graph, which a later in-place change may extend."""
+        if self.tensor is not None and self.tensor.requires_grad:
+            self.tensor = self.tensor.detach()
+
+    def release(self) -> None:
+        tensor = self.tensor
+        if tensor is None:
+            return
+        if _torch.version_of(tensor) != self.version:
+            self.watch_version()
+        elif self.producer is None and self.anchor is None and _is_tiny(tensor):
+            self.stand_in = functools.partial(_instead, tensor)
+        self.tensor = tensor = None
+        if self.counter is not None and self.counter() is None:
+            self.counter = None
+
+
+def _with_offsets_of(nested: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """The graph knows a jagged size by the identity of its offsets."""
+    if (raggedness := _torch.raggedness_of(nested)) is None:
+        return None
+    return lambda again: torch.nested.nested_tensor_from_jagged(again.values(), *raggedness)
+
+
+def _instead(kept: Tensor, _recomputed: Tensor) -> Tensor:
+    return kept
+
+
+def _is_tiny(tensor: Tensor) -> bool:
+    if tensor.numel() > _TINY_BYTES or type(tensor) is not Tensor or readable(tensor) is None:
+        return False
+    return tensor.untyped_storage().nbytes() <= _TINY_BYTES

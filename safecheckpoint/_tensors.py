@@ -40,10 +40,16 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 def pick(tensor: Tensor) -> Tensor | None:
     """Up to SAMPLE_SIZE evenly spread elements, whatever the strides. The result may be a view."""
+    if type(tensor) is Tensor and not tensor.is_meta:
+        try:  # the usual case, at once: as_strided refuses what is not dense, and freed storage
+            if tensor.is_contiguous():
+                return tensor.as_strided(*_spread(tensor.numel()))
+        except RuntimeError:
+            pass
     data = readable(tensor)
     if data is None:
         return None
-    count, step = _spread(data.numel())
+    (count,), (step,) = _spread(data.numel())
     if data.is_contiguous():
         return data.as_strided((count,), (step,))
     try:
@@ -53,14 +59,15 @@ def pick(tensor: Tensor) -> Tensor | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spread(length: int) -> tuple[int, int]:
+def _spread(length: int) -> tuple[tuple[int], tuple[int]]:
+    """The size and the stride of a sample."""
     if length <= SAMPLE_SIZE:
-        return length, 1
+        return (length,), (1,)
     # A step that shared a factor with the shape would meet the same few columns again and again.
     step = -(-length // SAMPLE_SIZE)
     while math.gcd(step, length) != 1:
         step += 1
-    return (length - 1) // step + 1, step
+    return ((length - 1) // step + 1,), (step,)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,6 +94,19 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     if first.element_size() > 1 and torch.equal(first, second):
         return True
     return torch.equal(as_bytes(first), as_bytes(second))
+
+
+def owner_of(tensor: Tensor) -> Tensor:
+    base = _torch.base_of(tensor)
+    return tensor if base is None else base
+
+
+def has_graph(tensor: Tensor) -> bool:
+    """``grad_fn is not None``, which raises for a stale view such as FSDP leaves on its modules."""
+    if not tensor.requires_grad:
+        return False
+    base = _torch.base_of(tensor)
+    return (base is not None and base.requires_grad) or tensor.grad_fn is not None
 
 
 def version_witness(tensor: Tensor) -> Tensor:

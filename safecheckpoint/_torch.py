@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
 
@@ -39,6 +40,12 @@ tree_leaves = _pytree.tree_leaves
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 _NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """``isinstance(tensor, nn.Parameter)``, which runs Python code, for the usual types at once."""
+    kind = type(tensor)
+    return kind is not Tensor and (kind is nn.Parameter or isinstance(tensor, nn.Parameter))
 
 
 def set_version(tensor: Tensor, version: int) -> None:
@@ -82,7 +89,7 @@ def parts_of(tensor: Any) -> list[Tensor]:
 
 def raggedness_of(nested: Any) -> tuple[Tensor, Tensor | None, int] | None:
     """The offsets, lengths and ragged dimension of a jagged tensor."""
-    if nested.layout is not torch.jagged:
+    if not nested.is_nested or nested.layout is not torch.jagged:
         return None
     return nested.offsets(), nested.lengths(), nested._ragged_idx
 
@@ -94,8 +101,10 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
 # ---------------------------------------------------------------- modules
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+MODULE_KEYS = ("training", "_parameters", "_buffers", "_modules")  # those that are not hooks
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
+_cleanup_hooks = attrgetter("_forward_hooks_always_called")
 _HOOK_TABLES = [name for name in MODULE_INTERNALS if "hooks" in name]
 
 
@@ -103,10 +112,10 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [getattr(module, name) for name in _HOOK_TABLES]
 
 
-def has_cleanup_hooks(modules: list[nn.Module]) -> bool:
+def has_cleanup_hooks(modules: list[list[nn.Module]]) -> bool:
     """Whether an ``always_call`` forward hook exists. torch runs those only for an Exception."""
     return bool(nn.modules.module._global_forward_hooks_always_called) or any(
-        map(attrgetter("_forward_hooks_always_called"), modules)
+        map(_cleanup_hooks, chain.from_iterable(modules))
     )
 
 
@@ -202,7 +211,6 @@ def mark_as_checkpoint_hook(pack: Callable[[Tensor], Any]) -> Callable[[Tensor],
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
-NoAutocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 
@@ -250,6 +258,20 @@ def torch_function_switch() -> Callable[[], AbstractContextManager[None]]:
     return _C.DisableTorchFunctionSubclass
 
 
+def _keys_above_kernels() -> Any:
+    names = [name for name in _C.DispatchKey.__members__ if name.startswith("Autocast")]
+    keys = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+    for name in (*names, "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
+        keys = keys.add(getattr(_C.DispatchKey, name))
+    return keys
+
+
+# Operators without autograd, view tracking and autocast. On small tensors that halves their cost.
+bare_kernels: Callable[[], AbstractContextManager[None]] = functools.partial(
+    _C._ExcludeDispatchKeyGuard, _keys_above_kernels()
+)
+
+
 def unobserved() -> AbstractContextManager[None]:
     """Hide our own bookkeeping from the user's function modes, dispatch modes and subclasses."""
     return _without_modes() if _C._len_torch_dispatch_stack() else _C.DisableTorchFunction()
@@ -291,8 +313,12 @@ def never_compiled(function: F) -> F:
 
 def accelerator_type() -> str | None:
     """``torch.accelerator.current_accelerator()``, which raises without one before 2.7."""
-    kind = _C._get_accelerator().type
-    return None if kind == "cpu" else kind
+    return _type_of(_C._get_accelerator())
+
+
+@functools.cache
+def _type_of(accelerator: torch.device) -> str | None:
+    return None if accelerator.type == "cpu" else accelerator.type
 
 
 def autocast_devices() -> tuple[str, ...]:
@@ -307,7 +333,8 @@ def _autocast_devices(accelerator: str | None) -> tuple[str, ...]:
 
 def accelerator_module() -> Any:
     """``torch.cuda``, ``torch.mps`` or the like; None without an accelerator."""
-    return getattr(torch, accelerator_type() or "", None)
+    kind = accelerator_type()
+    return None if kind is None else getattr(torch, kind, None)
 
 
 def _if_readable(read: Callable[[], Any]) -> Callable[[], Any]:
@@ -407,7 +434,7 @@ def _pack_selective_cache(context: Any) -> Iterator[None]:
 
 if hasattr(stock, "GraphExecGroup"):  # torch 2.10
     GraphExecGroup = stock.GraphExecGroup
-    current_group: Callable[[], object] = GraphExecGroup._get_current_group
+    current_group: Callable[[], object] = _C._get_graph_exec_group
 else:
     _group = threading.local()
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import _torch
 from ._errors import user_line
-from ._samples import TOLERANCE, describe_difference, piece_of
+from ._samples import TOLERANCE, describe_difference, digest
+from ._tensors import pick
 
 _CONTEXT = 3
 # Hooks detach, and autocast caches its casts, so these run a different number of times by right.
@@ -48,7 +49,7 @@ class _Recorder(_torch.TorchDispatchMode):
             result = None
             with _torch.unobserved():
                 if isinstance(first, Tensor) and "empty" not in name:
-                    piece = piece_of(first, self.exact)
+                    piece = digest(first) if self.exact else pick(first)
                     result = None if piece is None else piece.clone().cpu()
                 call = f"{name}({', '.join(map(_describe, args))})"
             self.operators.append(_Operator(call, "{}:{}".format(*user_line()), result))

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -137,3 +138,9 @@ def python(*args, timeout=120, cwd=None, env=None, check=True):
 
 def run_code(code, **options):
     return python("-c", textwrap.dedent(code), **options).stdout.strip()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

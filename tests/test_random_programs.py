@@ -60,7 +60,14 @@ def build(choose, ckpt, modules, depth):
 def run(number, ckpt):
     choose = random.Random(number)
     modules = nn.ModuleList(
-        [nn.Linear(8, 8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.LayerNorm(8), nn.Dropout(), Drift()]
+        [
+            nn.Linear(8, 8),
+            nn.Linear(8, 8),
+            nn.BatchNorm1d(8),
+            nn.LayerNorm(8),
+            nn.Dropout(),
+            Drift(),
+        ]
     )
     blocks = [build(choose, ckpt, modules, 0) for _ in range(3)]
     x, results = leaf(), []

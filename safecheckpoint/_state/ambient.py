@@ -1,93 +1,90 @@
 """Settings that a ``with`` block around the forward may have changed.
 
-Dispatch modes are not among them: re-entering one would let ``FlopCounterMode`` count on after
-its block had ended.
+Autocast, default dtype, attention backend, matmul precision, and function modes, of which the
+default device is one. Dispatch modes are not among them: re-entering one would let
+``FlopCounterMode`` count on after its block had ended.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch
 from .base import Replay, State
-
-_PROCESS_SETTINGS = _torch.process_settings()
-_PROCESS_GETTERS = [get for _, get, _ in _PROCESS_SETTINGS]
+from .reach import Reach
 
 
-def _read_process() -> list[Any]:
-    return [get() for get in _PROCESS_GETTERS]
+class _Table(NamedTuple):
+    settings: list[_torch.Setting]
+    getters: list[Any]
 
 
-def _write_process(values: list[Any]) -> list[str]:
-    changed = []
-    for (name, get, put), value in zip(_PROCESS_SETTINGS, values, strict=True):
-        if value is not None and get() != value:
-            put(value)
-            changed.append(name)
-    return changed
+@functools.cache
+def _table(accelerator: str | None) -> _Table:
+    """The settings, those of the thread first. Those have no name: torch rewinds them too."""
+    settings: list[_torch.Setting] = []
+    for device in _torch.autocast_devices():
+        for get, put in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        ):
+            settings.append(("", functools.partial(get, device), functools.partial(put, device)))
+    settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
+    settings += _torch.process_settings()
+    return _Table(settings, [get for _, get, _ in settings])
 
 
-def _restore_process(values: list[Any]) -> None:
-    if _read_process() != values:
-        _write_process(values)
+class Ambient(State):
+    __slots__ = ("modes", "table", "values")
 
+    def __init__(self, table: _Table, values: list[Any], modes: list[Any]) -> None:
+        self.table, self.values, self.modes = table, values, modes
 
-class ProcessSettings(State):
-    """Default dtype, attention backend, matmul precision and the like."""
+    @classmethod
+    def now(cls) -> Ambient:
+        table = _table(_torch.accelerator_type())
+        values = [get() for get in table.getters]
+        if _torch.count_function_modes():
+            return cls(table, values, _torch.function_modes())
+        # Most regions see the same settings, and share one record.
+        usual = _usual[0]
+        if values != usual.values:
+            usual = _usual[0] = cls(table, values, [])
+        return usual
 
-    __slots__ = ("values",)
-
-    def __init__(self) -> None:
-        self.values = _read_process()
-
-    def rewind(self, replay: Replay) -> None:
-        today = _read_process()
-        replay.on_restore(_restore_process, today)
-        if today != self.values:
-            replay.changed(*_write_process(self.values))
-
-
-class ThreadSettings(State):
-    """Autocast, and function modes, of which the default device is one."""
-
-    __slots__ = ("autocast", "caches_casts", "modes", "switch")
-
-    def __init__(self) -> None:
-        self.autocast = [
-            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-            for device in _torch.autocast_devices()
-        ]
-        self.caches_casts = torch.is_autocast_cache_enabled()
-        self.modes = _torch.function_modes() if _torch.count_function_modes() else []
-        self.switch = _torch.torch_function_switch()
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        return (cls.now(),)
 
     def rewind(self, replay: Replay) -> None:
-        replay.run = functools.partial(self.run, replay.run)
-
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call a function under these settings, on any thread."""
-        today = ThreadSettings()
+        today = Ambient.now()
+        replay.restores.append((Ambient.leave, today))
         torch.autocast_increment_nesting()
-        try:
-            self._apply(today)
-            with self.switch():
-                return function(*args)
-        finally:
-            today._apply(self)
-            # Casts are cached until the outermost autocast block ends.
-            if torch.autocast_decrement_nesting() == 0:
-                torch.clear_autocast_cache()
+        if today is not self and (names := self.apply()):
+            replay.changed(*names)
 
-    def _apply(self, previous: ThreadSettings) -> None:
-        if self.autocast != previous.autocast or self.caches_casts != previous.caches_casts:
-            for device, enabled, dtype in self.autocast:
-                torch.set_autocast_enabled(device, enabled)
-                torch.set_autocast_dtype(device, dtype)
-            torch.set_autocast_cache_enabled(self.caches_casts)
+    def apply(self) -> list[str]:
+        """Set what differs, and return the names of the process-wide settings among it."""
+        changed = []
+        for (name, get, put), value in zip(self.table.settings, self.values, strict=True):
+            if value is not None and get() != value:
+                put(value)
+                changed += [name] if name else []
         if self.modes or _torch.count_function_modes():
             _torch.set_function_modes(self.modes)
+        return changed
+
+    def leave(self) -> None:
+        """Come back to these settings, from a stretch that counted as an autocast block."""
+        if Ambient.now() is not self:
+            self.apply()
+        # Casts are cached until the outermost block ends.
+        if torch.autocast_decrement_nesting() == 0:
+            torch.clear_autocast_cache()
+
+
+_usual = [Ambient(_Table([], []), [], [])]

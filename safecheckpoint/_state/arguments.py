@@ -6,6 +6,8 @@ the forward left them.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence, Sized
+
 from .._errors import Obstacle
 from .base import Replay, State
 from .reach import MAX_ITEMS, Reach
@@ -16,16 +18,21 @@ class Arguments(State):
 
     def __init__(self, reach: Reach) -> None:
         self.call = reach.call
-        self.containers = reach.containers
-        self.oversized = reach.oversized
-        self.resized: list[str] = []
+        self.containers: Sequence[tuple[Sized, int]] = reach.containers
+        self.oversized: Sequence[tuple[Sized, int]] = reach.oversized
+        self.resized: tuple[str, ...] = ()
+
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        return (cls(reach),)
 
     def seal(self) -> Obstacle | None:
-        containers, self.containers = self.containers, []
+        containers, oversized = self.containers, self.oversized
+        self.containers = self.oversized = ()
         for container, length in containers:
             if len(container) != length:
-                self.resized.append(f"a {type(container).__name__} argument")
-        for container, length in self.oversized:
+                self.resized += (f"a {type(container).__name__} argument",)
+        for container, length in oversized:
             if len(container) != length:
                 return Obstacle(
                     f"it changed a {type(container).__name__} too long to copy ({length:,} items)",

@@ -6,13 +6,15 @@ dicts in a closure: people count recomputes with them.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from types import CellType
 from typing import Any
 
 from torch import Tensor
 
 from .. import _torch
-from .._tensors import tensors_in
+from .._tensors import has_graph, owner_of, tensors_in
 from .base import Replay, State
 from .frozen import MISSING, FrozenTensor, thaw
 from .reach import Reach
@@ -29,6 +31,10 @@ class Closures(State):
             if id(cell) not in reach.assigned_cells
         ]
 
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        return (cls(reach),) if reach.cells else ()
+
     def seal(self) -> None:
         self.cells = [
             (name, cell, _without_graph(value))
@@ -39,21 +45,22 @@ class Closures(State):
     def _collects_outputs(self, value: Any) -> bool:
         """Holding a list of this region's results would close a cycle through the graph."""
         return isinstance(value, (list, dict)) and any(
-            tensor.grad_fn is not None and _torch.sequence_number(tensor.grad_fn) >= self.first_node
-            for tensor in tensors_in(value)
+            _torch.sequence_number(owner.grad_fn) >= self.first_node
+            for owner in map(owner_of, tensors_in(value))
+            if owner.grad_fn is not None
         )
 
     def rewind(self, replay: Replay) -> None:
         for name, cell, frozen in self.cells:
             today = _read(cell)
             if today is not frozen and today is not (then := thaw(frozen, today, replay, name)):
-                replay.on_restore(_write, cell, today)
+                replay.restores.append((functools.partial(_write, cell), today))
                 replay.changed(f"closure variable {name!r}")
                 _write(cell, then)
 
 
 def _without_graph(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.grad_fn is not None:
+    if isinstance(value, Tensor) and has_graph(value):
         return FrozenTensor.detached(value)
     return value
 

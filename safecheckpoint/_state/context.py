@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
 from .base import Replay, State
 from .frozen import MISSING
+from .reach import Reach
 from .tree import ATOMS
 
 
@@ -30,27 +31,39 @@ def _is_immutable(value: Any, level: int = 0) -> bool:
     return level < 4 and len(parts) <= 64 and all(_is_immutable(p, level + 1) for p in parts)
 
 
-def _run_in(context: contextvars.Context, run: Callable[[Replay], Any], replay: Replay) -> Any:
-    return context.run(run, replay)
-
-
 class ContextVariables(State):
     __slots__ = ("values",)
 
-    def __init__(self) -> None:
+    def __init__(self, context: contextvars.Context) -> None:
         self.values = {
             variable: value if _is_immutable(value) else MISSING
-            for variable, value in contextvars.copy_context().items()
+            for variable, value in context.items()
         }
+
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        context = contextvars.copy_context()
+        return (cls(context) if context else _NONE_SET,)
 
     def rewind(self, replay: Replay) -> None:
         # The recompute runs in a context of its own, so there is nothing to restore.
-        today, context = contextvars.copy_context(), contextvars.Context()
-        for variable, value in today.items():
-            if variable in self.values or not _is_immutable(value):
+        context = contextvars.Context()
+        for variable, value in contextvars.copy_context().items():
+            if self.values.get(variable, MISSING) is value or self._keeps_todays(variable, value):
                 context.run(variable.set, value)
         for variable, value in self.values.items():
             if value is not MISSING and context.get(variable, MISSING) is not value:
                 context.run(variable.set, value)
                 replay.rewound.append(f"context variable {variable.name!r}")
-        replay.run = functools.partial(_run_in, context, replay.run)
+        run: Any = context.run
+        replay.run = functools.partial(run, replay.run)
+
+    def _keeps_todays(self, variable: contextvars.ContextVar[Any], value: Any) -> bool:
+        return (
+            self.values[variable] is MISSING
+            if variable in self.values
+            else not _is_immutable(value)
+        )
+
+
+_NONE_SET = ContextVariables(contextvars.Context())

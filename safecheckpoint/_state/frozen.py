@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._tensors import readable
+from .._tensors import has_graph, readable
 from .base import Replay
 
 MISSING: Any = object()
@@ -65,7 +65,7 @@ class FrozenTensor(Frozen):
         self.fetch = fetch
         self.kind = type(tensor)
         self.requires_grad = tensor.requires_grad
-        self.is_leaf = tensor.is_leaf
+        self.is_leaf = not has_graph(tensor)
         self.attributes = {} if _torch.is_wrapper(tensor) else vars(tensor).copy()
         # When set, and alive, the original is used instead.
         self.original: Callable[[], Tensor | None] | None = None
@@ -174,7 +174,7 @@ class FrozenObject(Frozen):
             else:
                 then = _thaw_all(self.items, today, replay, name)
             if live is not None:
-                replay.on_restore(write_items, target, today)
+                replay.restores.append((functools.partial(write_items, target), today))
             if write_items(target, then) and live is not None:
                 replay.changed(name)
         if self.attributes is not None:
@@ -182,7 +182,7 @@ class FrozenObject(Frozen):
             name = self.kind.__name__
             then = _thaw_values(self.attributes, today, replay, name)
             if live is not None:
-                replay.on_restore(write_attributes, target, today)
+                replay.restores.append((functools.partial(write_attributes, target), today))
             if (keys := write_attributes(target, then)) and live is not None:
                 replay.changed(*(f"{name}.{key}" for key in keys))
         return target

@@ -11,7 +11,7 @@ import dis
 import functools
 import random
 import sys
-from collections.abc import Sized
+from collections.abc import Callable, Sequence, Sized
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._tensors import has_graph
 from .frozen import (
     COLLECTIONS,
     MAPPINGS,
@@ -58,11 +59,13 @@ class Reach:
     ) -> None:
         self.preserve_rng_state = preserve_rng_state
         # Each tree, with the frozen form of its deep values.
-        self.trees: list[tuple[ModuleTree, list[Any]]] = []
-        # Tensors by id, with a name: arguments, those of modules and objects, those only named.
-        self.inputs: dict[int, tuple[Tensor, str]] = {}
-        self.owned: dict[int, tuple[Tensor, str]] = {}
-        self.named: dict[int, tuple[Tensor, str]] = {}
+        self.trees: list[tuple[ModuleTree, Sequence[Any]]] = []
+        # Tensors by id, with a name. Parameters are in the trees.
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        # Which of them are arguments, belong to a module or an object, or are only named.
+        self.inputs: set[int] = set()
+        self.owned: set[int] = set()
+        self.named: set[int] = set()
         # The arguments that the recompute gets as new tensors.
         self.packed: dict[int, FrozenTensor] = {}
         self.cells: list[tuple[str, CellType]] = []
@@ -71,6 +74,8 @@ class Reach:
         # Argument containers with their lengths; and those that are too long to freeze.
         self.containers: list[tuple[Sized, int]] = []
         self.oversized: list[tuple[Sized, int]] = []
+        # What the kinds of state want called whenever the forward saves a tensor.
+        self.at_each_save: list[Callable[[], None]] = []
 
         self._frozen: dict[int, Any] = {}
         self._seen: set[int] = set()
@@ -83,20 +88,28 @@ class Reach:
             self.look(getattr(type(function), "forward", None), "forward")
         self._record_modules()
 
+    def lasting_tensors(self) -> set[int]:
+        """The ids of the tensors that the recompute will find again as the same objects."""
+        return {
+            key
+            for key, (tensor, _) in self.tensors.items()
+            if key not in self.packed and (key in self.inputs or not has_graph(tensor))
+        }
+
     def _record_modules(self) -> None:
         for root in self._roots:  # grows as attributes lead to more modules
-            if any(root in tree.modules for tree, _ in self.trees[:2]):
+            if self.trees and root in self.trees[0][0].modules:
                 continue
             tree = ModuleTree.of(root)
             frozen = []
             for number, key in tree.deep:
-                name = f"{type(tree.owners[number]).__name__}.{key}"
+                name = tree.name(number, key)
                 frozen.append(
                     self._freeze(tree.tables[number][key], name, False, ATTRIBUTE_OBJECTS)
                 )
             for tensor in tree.unlisted:
                 self._freeze(tensor, "a TorchScript module's tensor", False, 0)
-            self.trees.append((tree, frozen))
+            self.trees.append((tree, frozen or ()))
 
     def _freeze_call(self, function: Any, args: Any, kwargs: Any, level: int) -> FrozenPartial:
         freeze, objects = self._freeze, ARGUMENT_OBJECTS
@@ -144,12 +157,13 @@ class Reach:
     def _freeze_tensor(self, tensor: Tensor, name: str, is_input: bool) -> Any:
         if tensor.is_inference():  # cannot be saved, and cannot change
             return tensor
+        self.tensors[id(tensor)] = tensor, name
         if not is_input:
-            self.owned[id(tensor)] = tensor, name
-            return tensor if tensor.grad_fn is None else FrozenTensor.detached(tensor)
-        self.inputs[id(tensor)] = tensor, name
+            self.owned.add(id(tensor))
+            return FrozenTensor.detached(tensor) if has_graph(tensor) else tensor
+        self.inputs.add(id(tensor))
         detach = self._detach_inputs and tensor.requires_grad
-        if not (self._pack_inputs or detach) or isinstance(tensor, nn.Parameter):
+        if not (self._pack_inputs or detach) or _torch.is_parameter(tensor):
             return tensor
         fetch = _torch.save_through_hooks(tensor) if self._pack_inputs else tensor.detach().detach
         packed = self.packed[id(tensor)] = FrozenTensor(tensor, fetch)
@@ -202,7 +216,8 @@ class Reach:
         children: Any = ()
         if issubclass(kind, Tensor):
             if not value.is_inference():
-                self.named[id(value)] = value, name
+                self.tensors.setdefault(id(value), (value, name))
+                self.named.add(id(value))
         elif issubclass(kind, nn.Module):
             self._roots.append(value)
         elif kind is FunctionType:

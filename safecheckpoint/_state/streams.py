@@ -10,7 +10,8 @@ import ctypes
 import functools
 import random
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from .._tensors import is_capturing
 from .base import Replay, State
 from .reach import Reach
 
+_TORCH = "torch's random stream"
+
 
 class _Stream(NamedTuple):
     name: str
@@ -28,47 +31,71 @@ class _Stream(NamedTuple):
     write: Callable[[Any], Any]
 
 
-class _GlobalStream:
+class _CpuReader:
+    """The state takes 5 KB, so regions between which nothing was drawn share one copy."""
+
+    def __init__(self) -> None:
+        self._last: Callable[[], torch.Tensor | None] = lambda: None
+
+    def read(self) -> torch.Tensor:
+        state, last = torch.default_generator.get_state(), self._last()
+        if last is not None and torch.equal(state, last):
+            return last
+        self._last = weakref.ref(state)
+        return state
+
+
+class _GlobalReader:
     """Python's or numpy's global generator.
 
     Reading their states takes 15 and 60 microseconds, a good part of a small region's cost, and
-    most regions never draw from them. Reading the generator's bytes tells in under one
-    microsecond whether the last state that was read still holds.
+    most regions never draw from them. The bytes of the generator objects tell at once whether the
+    state that was last read still holds.
     """
 
     def __init__(self, read: Callable[[], Any], objects: Callable[[], tuple[Any, ...]]) -> None:
         self._read, self._objects = read, objects
-        self._last: tuple[Any, Any] = (None, None)
+        # The objects, views of their memory, its contents, and the state that goes with those.
+        self._last: tuple[Any, list[Any], bytes | None, Any] = ((), [], None, None)
 
     def read(self) -> Any:
-        contents, last = list(map(_bytes_of, self._objects())), self._last
-        if contents != last[0]:
-            last = self._last = (contents, self._read())
-        return last[1]
+        _, views, contents, state = self._last
+        if b"".join(views) != contents:
+            objects = self._objects()
+            views = list(map(_memory_of, objects))
+            contents, state = b"".join(views), self._read()
+            self._last = objects, views, contents, state
+        return state
 
 
-def _bytes_of(value: Any) -> bytes:
+def _memory_of(value: Any) -> Any:
     header = object.__basicsize__  # the reference count changes all the time
-    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
 
 
-_CPU = _Stream(
-    "torch's random stream", torch.default_generator.get_state, torch.default_generator.set_state
-)
-_python_generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON = _Stream(
-    "random",
-    _GlobalStream(random.getstate, lambda: (_python_generator,)).read,
-    random.setstate,
-)
+def _python_stream() -> _Stream:
+    generator = random.getstate.__self__  # type: ignore[attr-defined]
+    reader = _GlobalReader(lambda: generator.getstate()[:2], lambda: (generator,))
+    # gauss() keeps every second draw in an attribute.
+    return _Stream(
+        "random",
+        lambda: (reader.read(), generator.gauss_next),
+        lambda state: generator.setstate((*state[0], state[1])),
+    )
+
+
+_CPU = (_Stream(_TORCH, _CpuReader().read, torch.default_generator.set_state),)
+_PYTHON = _python_stream()
 
 
 @functools.cache
-def _numpy_stream(module: Any) -> _Stream:
-    generator = module.get_state.__self__
+def _global_streams(numpy_random: Any) -> tuple[_Stream, ...]:
+    if numpy_random is None:
+        return (_PYTHON,)
+    generator = numpy_random.get_state.__self__
     read = functools.partial(generator.get_state, legacy=False)
-    cached = _GlobalStream(read, lambda: (generator, generator._bit_generator))
-    return _Stream("numpy.random", cached.read, generator.set_state)
+    reader = _GlobalReader(read, lambda: (generator, generator._bit_generator))
+    return _PYTHON, _Stream("numpy.random", reader.read, generator.set_state)
 
 
 def _stream_of(generator: Any) -> _Stream:
@@ -86,15 +113,13 @@ def _is_started(module: Any) -> bool:
 
 
 def _device_streams(reach: Reach, kind: str, module: Any) -> list[_Stream]:
-    groups = (reach.inputs, reach.owned, reach.named)
-    devices = {tensor.device for group in groups for tensor, _ in group.values()}
+    devices = {tensor.device for tensor, _ in reach.tensors.values()}
     devices.update(tensor.device for tree, _ in reach.trees for tensor in tree.parameters)
-    devices.add(
-        torch.device(kind, module.current_device() if hasattr(module, "current_device") else 0)
-    )
+    current = module.current_device() if hasattr(module, "current_device") else 0
+    devices.add(torch.device(kind, current))
     return [
         _Stream(
-            _CPU.name,
+            _TORCH,
             functools.partial(module.get_rng_state, device),
             functools.partial(module.set_rng_state, device=device),
         )
@@ -116,33 +141,45 @@ def _same(first: Any, second: Any) -> bool:
     return equal if isinstance(equal, bool) else bool(equal.all())
 
 
-class Streams(State):
-    __slots__ = ("drew_unpreserved", "idle_module", "optional", "preserve", "torchs")
+def _rewind(stream: _Stream, state: Any, replay: Replay) -> None:
+    today = stream.read()
+    replay.restores.append((stream.write, today))
+    if not _same(today, state):
+        replay.shared = True
+        stream.write(state)
+
+
+class TorchStreams(State):
+    """Always rewound: under ``fork_rng`` a region draws, and yet leaves them as they were."""
+
+    __slots__ = ("idle_module", "is_news", "states", "streams")
 
     def __init__(self, reach: Reach) -> None:
-        self.preserve, self.drew_unpreserved = reach.preserve_rng_state, False
+        self.streams: Sequence[_Stream] = _CPU
         self.idle_module = None
-        streams = [_CPU]
-        kind = _torch.accelerator_type()
-        module = _torch.accelerator_module() if kind else None
-        if kind and hasattr(module, "get_rng_state"):
-            if not _is_started(module):
-                self.idle_module = module
-            # Some releases refuse to read the state during a capture; the option avoids that.
-            elif self.preserve or not is_capturing():
-                streams += _device_streams(reach, kind, module)
-        # Always rewound: under fork_rng a region draws and yet leaves them as they were.
-        self.torchs = [(stream, stream.read()) for stream in streams]
-        streams = [_PYTHON, *map(_stream_of, reach.generators)]
-        if (numpy_random := sys.modules.get("numpy.random")) is not None:
-            streams.append(_numpy_stream(numpy_random))
-        # Rewound only if the forward drew: a data-loading thread may be using them.
-        self.optional = [(stream, stream.read()) for stream in streams]
+        if (kind := _torch.accelerator_type()) is not None:
+            self._add_accelerator(reach, kind, _torch.accelerator_module())
+        self.states = [stream.read() for stream in self.streams]
+        # Whether the report should name them: torch rewinds them too, unless told not to.
+        self.is_news = not reach.preserve_rng_state
+
+    def _add_accelerator(self, reach: Reach, kind: str, module: Any) -> None:
+        if not hasattr(module, "get_rng_state"):
+            return
+        if not _is_started(module):
+            self.idle_module = module
+        # Some releases refuse to read the state during a capture. The option avoids that.
+        elif reach.preserve_rng_state or not is_capturing():
+            self.streams = [*_CPU, *_device_streams(reach, kind, module)]
+
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        return (cls(reach),)
 
     def seal(self) -> Obstacle | None:
-        self.optional = [pair for pair in self.optional if not _same(pair[0].read(), pair[1])]
-        if not self.preserve:
-            self.drew_unpreserved = not all(_same(s.read(), state) for s, state in self.torchs)
+        if self.is_news:
+            now = [stream.read() for stream in self.streams]
+            self.is_news = not all(map(_same, now, self.states))
         if self.idle_module is not None and _is_started(self.idle_module):
             return Obstacle(
                 "the accelerator was first used inside it, so its random state is unknown",
@@ -151,12 +188,29 @@ class Streams(State):
         return None
 
     def rewind(self, replay: Replay) -> None:
-        for stream, state in (*self.torchs, *self.optional):
-            today = stream.read()
-            replay.on_restore(stream.write, today)
-            if not _same(today, state):
-                replay.shared = True
-                stream.write(state)
-        replay.rewound += [stream.name for stream, _ in self.optional]
-        if self.drew_unpreserved:
-            replay.rewound.append(_CPU.name)
+        for stream, state in zip(self.streams, self.states, strict=True):
+            _rewind(stream, state, replay)
+        if self.is_news:
+            replay.rewound.append(_TORCH)
+
+
+class OtherStreams(State):
+    """Rewound only if the forward drew from them: a data-loading thread may be using them."""
+
+    __slots__ = ("pairs",)
+
+    def __init__(self, streams: Iterable[_Stream]) -> None:
+        self.pairs = tuple([(stream, stream.read()) for stream in streams])
+
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        streams = _global_streams(sys.modules.get("numpy.random"))
+        return (cls((*streams, *map(_stream_of, reach.generators))),)
+
+    def seal(self) -> None:
+        self.pairs = tuple([pair for pair in self.pairs if not _same(pair[0].read(), pair[1])])
+
+    def rewind(self, replay: Replay) -> None:
+        for stream, state in self.pairs:
+            _rewind(stream, state, replay)
+            replay.rewound.append(stream.name)

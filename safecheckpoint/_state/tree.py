@@ -1,22 +1,23 @@
 """A record of the attributes of a module and of everything under it.
 
 Most attributes are numbers, flags and parameters, and in most steps none of them changes. So the
-record is one flat list that is compared by identity without a Python loop, and the regions of a
-step share it for as long as it still matches.
+record is flat, and is compared by identity without a Python loop. The regions of a step share it
+for as long as it still matches.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from itertools import chain, compress, count, islice
-from operator import is_not
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from operator import getitem, is_, is_not
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._tensors import has_graph
 
 MAX_MODULES = 50_000
 ATOMS = frozenset(
@@ -24,9 +25,10 @@ ATOMS = frozenset(
      torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )  # fmt: skip
 
-# Stands in the record for a value that can change from within, or that must not be held.
-DEEP: Any = object()
+# A module's attributes, parameters, buffers or children: the live dict.
+Table = dict[str, Any]
 
+_ABSENT = object()
 _recorded: weakref.WeakValueDictionary[int, ModuleTree] = weakref.WeakValueDictionary()
 
 
@@ -36,8 +38,8 @@ class TooManyModules(Exception):
 
 class ModuleTree:
     __slots__ = (
-        "__weakref__", "deep", "deep_positions", "entries", "lazy", "modules", "owners",
-        "parameter_counts", "parameter_tables", "parameters", "sizes", "tables", "unlisted",
+        "__weakref__", "deep", "homes", "keys", "lazy", "modules", "parameter_counts",
+        "parameter_tables", "parameters", "sizes", "tables", "unlisted", "values",
     )  # fmt: skip
 
     @classmethod
@@ -49,84 +51,115 @@ class ModuleTree:
 
     def __init__(self, root: nn.Module) -> None:
         self.modules = [root]
-        # The live dicts of attributes, parameters, buffers and children, and whose each is.
-        self.tables: list[dict[str, Any]] = []
-        self.owners: list[nn.Module] = []
-        self.parameter_tables: list[dict[str, Any]] = []
-        # (table number, key) of each value that the caller has to freeze for itself.
+        self.tables: list[Table] = []  # four for each module
+        # The entries that are recorded here: the table of each, and its key.
+        self.homes: list[Table] = []
+        self.keys: list[str] = []
+        # (table number, key) of the others: values that can change from within, or that must not
+        # be held. Each region freezes those for itself.
         self.deep: list[tuple[int, str]] = []
         self.parameters: list[Tensor] = []
         self.lazy: list[Tensor] = []
         # Tensors of TorchScript modules, whose tables are not dicts.
         self.unlisted: list[Tensor] = []
 
-        seen = {id(root)}
+        seen = {id(root), id(None)}
         for module in self.modules:
             for child in self._add(module):
-                if child is not None and id(child) not in seen:
+                if id(child) not in seen:
                     seen.add(id(child))
                     self.modules.append(child)
-            if len(self.modules) > MAX_MODULES:
+            if len(seen) > MAX_MODULES + 1:
                 raise TooManyModules
         self.sizes = list(map(len, self.tables))
+        self.values = list(map(getitem, self.homes, self.keys))
+        self.parameter_tables = list(filter(None, self.tables[1::4]))
         self.parameter_counts = list(map(len, self.parameter_tables))
-        self.entries = self._read()
-        self.deep_positions: list[int] = []
-        if self.deep:
-            copies = list(map(dict.copy, self.tables))
-            for number, key in self.deep:
-                copies[number][key] = DEEP
-            live, self.entries = self.entries, _flatten(copies)
-            self.deep_positions = _differences(live, self.entries)
 
     def _add(self, module: nn.Module) -> Any:
         """Record one module, and return its children."""
         attributes, parameters, buffers, children = tables = _torch.module_tables(module)
-        number = len(self.tables)
+        is_scripted = not isinstance(parameters, dict)
+        number, keys = len(self.tables), [] if is_scripted else list(_torch.MODULE_KEYS)
         for key in attributes.keys() - _torch.MODULE_INTERNALS:
-            value = attributes[key]
-            kind = type(value)
-            if kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, value))):
+            kind = type(attributes[key])
+            if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, attributes[key]))):
+                keys.append(key)
+            else:
                 self.deep.append((number, key))
-        if not isinstance(parameters, dict):
-            self.tables.append(attributes)
-            self.owners.append(module)
+        self.homes += [attributes] * len(keys)
+        self.keys += keys
+        if is_scripted:
+            self.tables += attributes, {}, {}, {}
             self.unlisted += [*module.parameters(False), *module.buffers(False)]
             return module.children()
         self.tables += tables
-        self.owners += (module,) * 4
-        self.parameter_tables.append(parameters)
-        if parameters:
-            for key, value in parameters.items():
-                if value is None:
-                    continue
-                if value.grad_fn is not None:
-                    self.deep.append((number + 1, key))
-                elif type(value) is not nn.Parameter and nn.parameter.is_lazy(value):
-                    self.lazy.append(value)
-                elif not value.is_inference():
-                    self.parameters.append(value)
+        for key, value in parameters.items():
+            if value is not None and not self._add_parameter(value):
+                self.deep.append((number + 1, key))
+            else:
+                self.homes.append(parameters)
+                self.keys.append(key)
         if buffers:
-            self.deep += [(number + 2, key) for key, value in buffers.items() if value is not None]
+            self.deep += [(number + 2, key) for key in buffers]
+        if children:
+            self.homes += [children] * len(children)
+            self.keys += children
         return children.values()
 
-    def _read(self) -> list[Any]:
-        return _flatten(self.tables)
+    def _add_parameter(self, value: Tensor) -> bool:
+        """False for a tensor with a graph, such as ``functional_call`` puts in its place."""
+        if type(value) is not nn.Parameter:
+            if has_graph(value):
+                return False
+            if nn.parameter.is_lazy(value):
+                self.lazy.append(value)
+                return True
+        if not value.is_inference():
+            self.parameters.append(value)
+        return True
 
     def is_current(self) -> bool:
         """Whether everything but the deep values is as recorded."""
         if list(map(len, self.tables)) != self.sizes:
             return False
-        return _differences(self._read(), self.entries) == self.deep_positions
+        try:
+            if not all(map(is_, map(getitem, self.homes, self.keys), self.values)):
+                return False
+        except KeyError:
+            return False
+        return all(key in self.tables[number] for number, key in self.deep)
 
-    def recorded_tables(self) -> list[dict[str, Any]]:
-        keys, values = iter(self.entries), iter(self.entries[len(self.entries) // 2 :])
-        return [{next(keys): next(values) for _ in range(size)} for size in self.sizes]
+    def recorded_tables(self, deep_values: Sequence[Any]) -> list[Table]:
+        """What the tables held. Hooks are not recorded, so those are today's."""
+        by_id: dict[int, Table] = {}
+        for number, table in enumerate(self.tables):
+            # In today's order, so that no entry need move; but the order of children is state.
+            today = {} if number % 4 == 3 else table
+            by_id[id(table)] = {
+                key: value if key in _torch.MODULE_INTERNALS else _ABSENT
+                for key, value in today.items()
+            }
+        for home, key, value in zip(self.homes, self.keys, self.values, strict=True):
+            by_id[id(home)][key] = value
+        for (number, key), value in zip(self.deep, deep_values, strict=True):
+            by_id[id(self.tables[number])][key] = value
+        return [
+            {key: value for key, value in by_id[id(table)].items() if value is not _ABSENT}
+            for table in self.tables
+        ]
+
+    def name(self, number: int, key: str) -> str:
+        return f"{type(self.modules[number // 4]).__name__}.{key}"
+
+    def parameters_beside(self, number: int) -> Table:
+        """The parameter table of the module that has this table."""
+        return self.tables[number - number % 4 + 1]
 
     def bindings(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self.parameter_tables)))
 
-    def rebound_tables(self, bindings: list[Any]) -> Iterator[int]:
+    def rebound_tables(self, bindings: Sequence[Any]) -> Iterator[int]:
         """The ids of the parameter tables that no longer hold these bindings."""
         recorded = iter(bindings)
         for table, size in zip(self.parameter_tables, self.parameter_counts, strict=True):
@@ -134,11 +167,5 @@ class ModuleTree:
             if len(table) != size or any(map(is_not, table.values(), then)):
                 yield id(table)
 
-
-def _flatten(tables: list[dict[str, Any]]) -> list[Any]:
-    """All keys, then all values."""
-    return [*chain.from_iterable(tables), *chain.from_iterable(map(dict.values, tables))]
-
-
-def _differences(first: list[Any], second: list[Any]) -> list[int]:
-    return list(compress(count(), map(is_not, first, second)))
+    def has_more_tables_of_parameters(self) -> bool:
+        return sum(map(bool, self.tables[1::4])) > len(self.parameter_tables)

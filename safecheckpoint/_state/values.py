@@ -8,25 +8,21 @@ to it keeps its activations.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from .. import _torch
 from .._errors import Obstacle
-from .._tensors import pick, readable, same_values, version_witness
+from .._tensors import pick, readable, same_values
 from .base import Replay, State
-from .frozen import FrozenTensor
 from .reach import Reach
+from .versions import Version
 
 MAX_COPY_BYTES = 64 * 1024
 
 # A tensor's latest copy, which the regions of a step share while it is still accurate.
 _copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-
-class InputChanged(Exception):
-    """An argument was changed in place after the forward."""
 
 
 class Fingerprint:
@@ -82,20 +78,16 @@ class _Copy:
             _torch.set_version(self.tensor, self.version)
 
 
-class _Watch:
-    """One tensor during the region's forward."""
+class Values(State):
+    """One tensor that needs no gradient."""
 
-    __slots__ = ("copy", "fingerprint", "name", "requires_grad", "tensor", "version")
+    __slots__ = ("copy", "fingerprint", "versions")
 
-    def __init__(self, tensor: Tensor, name: str) -> None:
-        self.tensor, self.name = tensor, name
-        self.version, self.requires_grad = _torch.version_of(tensor), tensor.requires_grad
+    def __init__(self, tensor: Tensor, name: str, reach: Reach) -> None:
+        self.versions = Version(tensor, name, reach)
         self.copy: _Copy | None = None
         self.fingerprint: Fingerprint | None = None
-        if self.requires_grad or nn.parameter.is_lazy(tensor):
-            return
-        data = readable(tensor)
-        if data is None:
+        if nn.parameter.is_lazy(tensor) or (data := readable(tensor)) is None:
             return
         can_write = data.is_contiguous() or 0 not in data.stride()
         if data.nbytes <= MAX_COPY_BYTES and can_write and not isinstance(tensor, nn.Parameter):
@@ -103,85 +95,42 @@ class _Watch:
         else:
             self.fingerprint = Fingerprint(tensor)
 
-    def obstacle(self) -> Obstacle | None:
-        tensor = self.tensor
-        bumped = _torch.version_of(tensor) != self.version
-        if self.copy is not None and not (bumped and tensor.requires_grad):
-            return None
-        if not bumped and not (self.fingerprint is not None and self.fingerprint.has_changed()):
-            return None
-        if tensor.requires_grad:
-            return Obstacle(
-                f"it changed an input in place ({self.name})",
-                "use the out-of-place operator, such as inplace=False, or clone() the tensor first",
-            )
-        return Obstacle(
-            f"it changed {self.name} in place, a tensor too large to copy "
-            f"(over {MAX_COPY_BYTES // 1024} KiB)",
-            "assign a new tensor instead, or update it outside the region",
-        )
-
-
-class Values(State):
-    __slots__ = ("copies", "flags", "inputs", "others", "reach", "watches")
-
-    def __init__(self, reach: Reach) -> None:
-        self.reach: Reach | None = reach
-        found = {**reach.named, **reach.owned, **reach.inputs}
-        self.watches = [_Watch(tensor, name) for tensor, name in found.values()]
-        self.copies = [watch.copy for watch in self.watches if watch.copy is not None]
-        # (what counts its changes, its version, its name) of the tensors that have no copy.
-        self.inputs: list[tuple[Tensor, int, str]] = []
-        self.others: list[tuple[Callable[[], Tensor | None], int, str]] = []
-        self.flags: list[tuple[Callable[[], Tensor | None], bool]] = []
+    @classmethod
+    def capture(cls, reach: Reach) -> Iterable[State]:
+        return [cls(t, name, reach) for t, name in reach.tensors.values() if not t.requires_grad]
 
     def seal(self) -> Obstacle | None:
-        reach, watches = self.reach, self.watches
-        assert reach is not None
-        self.reach, self.watches, self.copies = None, [], []
-        for watch in watches:
-            if obstacle := watch.obstacle():
-                return obstacle
-            tensor, copy = watch.tensor, watch.copy
-            packed: FrozenTensor | None = reach.packed.get(id(tensor))
-            if tensor.grad_fn is None:
-                self.flags.append((weakref.ref(tensor), watch.requires_grad))
-            # A buffer can be changed by a later forward. Other tensors need their copy only if
-            # this forward wrote to them.
-            untouched = _torch.version_of(tensor) == watch.version
-            if copy and (id(tensor) in reach.owned or not (untouched and copy.is_current())):
-                self.copies.append(copy)
-                if packed is not None:
-                    packed.original = weakref.ref(tensor)
-            elif id(tensor) in reach.inputs:
-                counter = tensor if packed is None else version_witness(tensor)
-                self.inputs.append((counter, watch.version, watch.name))
-            else:
-                self.others.append((weakref.ref(tensor), watch.version, watch.name))
-        return None
+        versions, copy, fingerprint = self.versions, self.copy, self.fingerprint
+        self.fingerprint = None
+        is_bumped = versions.is_bumped()
+        if copy is not None and not (is_bumped and copy.tensor.requires_grad):
+            # A buffer can be changed by a later forward. Any other tensor needs its copy only if
+            # this forward wrote to it.
+            if versions.is_owned or is_bumped or not copy.is_current():
+                versions.hand_over()
+                return None
+            self.copy = None
+        elif not versions.requires_grad_now() and (
+            is_bumped or (fingerprint is not None and fingerprint.has_changed())
+        ):
+            return Obstacle(
+                f"it changed {versions.name} in place, a tensor too large to copy "
+                f"(over {MAX_COPY_BYTES // 1024} KiB)",
+                "assign a new tensor instead, or update it outside the region",
+            )
+        return versions.seal()
 
     def rewind(self, replay: Replay) -> None:
-        for counter, version, name in self.inputs:
-            if _torch.version_of(counter) != version:
-                raise InputChanged(name)
-        for reference, version, name in self.others:
-            if (tensor := reference()) is not None and _torch.version_of(tensor) != version:
-                replay.causes.append(f"{name} was changed in place after the forward")
-        for copy in self.copies:
-            if readable(copy.data) is None:
-                continue
-            if copy.is_current() and _torch.version_of(copy.tensor) == copy.version:
-                replay.on_restore(copy.put_back)
-                continue
-            today = _Copy(copy.tensor, copy.data, copy.name)
-            replay.on_restore(today.put_back)
-            replay.shared = True
-            if copy.data.is_cpu or today.version != copy.version:
-                replay.changed(copy.name)
-            copy.put_back()
-        for reference, flag in self.flags:
-            tensor = reference()
-            if tensor is not None and tensor.requires_grad != flag and tensor.grad_fn is None:
-                replay.on_restore(tensor.requires_grad_, not flag)
-                replay.changed("requires_grad")
-                tensor.requires_grad_(flag)
+        self.versions.rewind(replay)
+        copy = self.copy
+        if copy is None or readable(copy.data) is None:
+            return
+        if copy.is_current() and _torch.version_of(copy.tensor) == copy.version:
+            replay.restores.append((_Copy.put_back, copy))
+            return
+        today = _Copy(copy.tensor, copy.data, copy.name)
+        replay.restores.append((_Copy.put_back, today))
+        replay.shared = True
+        if copy.data.is_cpu or today.version != copy.version:
+            replay.changed(copy.name)
+        copy.put_back()

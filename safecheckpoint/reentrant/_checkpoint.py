@@ -21,9 +21,8 @@ from .._checkpoint import call as call_on_hooks
 from .._errors import BACKWARD_INSIDE, Site
 from .._options import Options, require_callable
 from .._slot import metadata_of
-from .._state import TOO_MANY_MODULES, Replay, Snapshot, TooManyModules, is_recomputing
+from .._state import TOO_MANY_MODULES, Reach, Replay, TooManyModules, capture, is_recomputing
 from .._state.frozen import thaw
-from .._state.reach import Reach
 from .._tensors import tensors_in
 from ._function import Function
 from ._node import SECOND_BACKWARD
@@ -75,8 +74,8 @@ class _Call:
     def __init__(self, function: Any, args: Any, kwargs: Any, options: Options) -> None:
         site = self.site = Site.of_call(function)
         try:
-            self.snapshot = Snapshot(
-                function, args, kwargs, site, options.preserve_rng_state, detach_inputs=True
+            self.snapshot, self.reach = capture(
+                function, args, kwargs, site, options.preserve_rng_state, detach=True
             )
         except TooManyModules:
             raise site.error("it cannot be replayed", *TOO_MANY_MODULES) from None
@@ -84,10 +83,12 @@ class _Call:
         self.row = None if is_recomputing() else _report.row_for(site)
 
     def forward(self, function: Any, args: Any, kwargs: Any) -> Any:
-        reach, first_node = self.snapshot.reach, _torch.next_sequence_number()
+        reach, first_node = self.reach, _torch.next_sequence_number()
+        del self.reach
         with torch.no_grad(), Reads() as reads:
             output = function(*args, **kwargs)
-        obstacle = BACKWARD_INSIDE if reads.called_backward else self.snapshot.seal()
+        with _torch.unobserved():
+            obstacle = BACKWARD_INSIDE if reads.called_backward else self.snapshot.seal()
         if obstacle is not None:
             raise self.site.error(
                 "it cannot be replayed, and there is no graph to keep",
@@ -102,7 +103,7 @@ class _Call:
     def _find_sources(self, reach: Reach, reads: Reads, first_node: int) -> list[Tensor]:
         """The node's inputs: the arguments, then the other differentiable tensors it read."""
         arguments = [
-            t for t, _ in reach.inputs.values() if id(t) in reach.packed and t.requires_grad
+            t for t, _ in reach.tensors.values() if id(t) in reach.packed and t.requires_grad
         ]
         # The recompute gets copies of the arguments, but its closure still has the originals.
         others = {
@@ -114,6 +115,11 @@ class _Call:
         parameters = [p for tree, _ in reach.trees for p in tree.parameters if p.requires_grad]
         if not any(id(parameter) in others for parameter in parameters):
             others.update((id(p), p) for p in parameters)  # TorchScript reads them unseen
+        # Leaves that have died, or that the walk did not find, may be its own: the recompute
+        # will then make new ones.
+        self.makes_leaves = reads.sources_seen > len(reads.sources) or any(
+            key not in reach.tensors and not _torch.is_parameter(t) for key, t in others.items()
+        )
         self.arguments = [reach.packed[id(tensor)] for tensor in arguments]
         self.others = [(tensor, _torch.version_of(tensor)) for tensor in others.values()]
         return [substituted(tensor) for tensor in (*arguments, *others.values())]
@@ -122,7 +128,7 @@ class _Call:
         self, returned: list[Tensor], sources: list[Tensor], reach: Reach, reads: Reads
     ) -> None:
         """A node takes over the tensors that its forward returns, whatever container holds them."""
-        known = {*reach.inputs, *reach.owned, *reach.named}
+        known = set(reach.tensors)
         outputs = {
             id(tensor): (position, tensor)
             for position, tensor in enumerate(returned)
@@ -173,7 +179,8 @@ class _Call:
     def _recompute(self, replay: Replay) -> tuple[list[Tensor], list[Tensor], list[str]]:
         """Return the outputs, and the leaves that stand for the inputs of the node."""
         # The nested grad must not run into the graph that the outer backward has yet to run.
-        cut = {id(t): t.detach().requires_grad_() for t, _ in self.others if t.grad_fn is not None}
+        with _torch.unobserved():
+            cut = {id(t): t.detach().requires_grad_() for t, _ in self.others if not t.is_leaf}
         inputs = [thaw(frozen, None, replay, "") for frozen in self.arguments]
         inputs += [cut.get(id(tensor), tensor) for tensor, _ in self.others]
         first_node = _torch.next_sequence_number()
@@ -202,7 +209,8 @@ class _Call:
             seen.add(node)
             if type(node) is _torch.LeafNode:
                 leaf = node.variable
-                is_stray = isinstance(leaf, torch.nn.Parameter) and id(leaf) not in expected
+                may_be_local = self.makes_leaves and not _torch.is_parameter(leaf)
+                is_stray = id(leaf) not in expected and not may_be_local
             else:
                 is_stray = not _is_made_since(node, first_node)
                 stack += [child for child, _ in node.next_functions]

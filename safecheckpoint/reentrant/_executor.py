@@ -24,19 +24,26 @@ from ._requests import Request
 class _Level:
     """One running backward, and the plan of the request that it is waiting for."""
 
-    __slots__ = ("backward", "grad_enabled", "node", "plan", "unyielded")
+    __slots__ = ("backward", "grad_enabled", "gradients", "node", "plan", "unyielded")
 
     def __init__(self, node: Any, gradients: Sequence[Any], grad_enabled: bool) -> None:
         self.node, self.grad_enabled = node, grad_enabled
         self.unyielded: list[Request] = []
-        self.backward = _start(node, gradients)
+        self.gradients = gradients
+        self.backward: Generator[Any, Any, Any] | None = None
         self.plan: Generator[tuple[Any, Any], Any, Any] | None = None
 
-
-def _start(node: Any, gradients: Sequence[Any]) -> Generator[Any, Any, Any]:
-    result = node.reentrant_start(gradients)
-    del gradients
-    return (yield from result) if isinstance(result, GeneratorType) else result
+    def resume(self, value: Any, error: BaseException | None) -> Any:
+        """Run the user's backward to its next yield. Raises StopIteration with its result."""
+        if self.backward is None:
+            if error is not None:
+                raise error
+            gradients, self.gradients = self.gradients, ()
+            result = self.node.reentrant_start(gradients)
+            if not isinstance(result, GeneratorType):
+                raise StopIteration(result)
+            self.backward = result
+        return self.backward.send(value) if error is None else self.backward.throw(error)
 
 
 def execute(node: Any, gradients: Sequence[Any]) -> Any:
@@ -75,7 +82,7 @@ def _step(stack: list[_Level], base: int, value: Any, error: BaseException | Non
     _requests.thread.unyielded = level.unyielded
     _torch.set_grad_enabled(level.grad_enabled)
     try:
-        request = level.backward.send(value) if error is None else level.backward.throw(error)
+        request = level.resume(value, error)
     except StopIteration as stop:
         stack.pop()
         if level.unyielded:

@@ -9,7 +9,7 @@ from torch.autograd.function import FunctionMeta
 
 from .. import _torch
 from ._executor import execute
-from ._node import Node, describe_call, park
+from ._node import Node, describe_call, make_bridges, park
 
 
 class _EngineEntry(Node):
@@ -43,6 +43,7 @@ class Function(torch.autograd.Function, metaclass=_Meta):
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        bridges = make_bridges((*args, *kwargs.values()))
         output = super().apply(*args, **kwargs)
-        describe_call(args, output)
+        describe_call(args, output, bridges)
         return output

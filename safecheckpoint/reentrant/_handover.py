@@ -17,7 +17,7 @@ import torch
 
 from .. import _torch
 from .._state import carry_recomputing
-from .._state.ambient import ThreadSettings
+from .._state.ambient import Ambient
 
 
 class Chain:
@@ -54,7 +54,8 @@ class _Surroundings:
     """What the calling thread has switched on."""
 
     def __init__(self) -> None:
-        self.settings = ThreadSettings()
+        self.settings = Ambient.now()
+        self.switch = _torch.torch_function_switch()
         self.dispatch_modes = _torch.dispatch_modes()
         self.hooks = _torch.current_hooks()
         self.module = _torch.accelerator_module()
@@ -70,7 +71,11 @@ class _Surroundings:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.hooks))
             stack.callback(_torch.set_dispatch_modes, [])
             _torch.set_dispatch_modes(self.dispatch_modes)
-            return self.settings.run(function)
+            stack.callback(Ambient.now().leave)
+            torch.autocast_increment_nesting()
+            self.settings.apply()
+            with self.switch():
+                return function()
 
 
 def continue_in_thread(function: Callable[[], Any], chain: Chain) -> Any:

@@ -7,12 +7,13 @@ engine, and so needs a few facts that the engine keeps to itself.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ._requests import zeros_at
 
 SECOND_BACKWARD = (
@@ -40,6 +41,7 @@ class Node:
     reentrant_spent = False
     reentrant_saved: tuple[Any, ...] | None = None
     reentrant_payload: Any = None  # anything else that is to be freed with the saved tensors
+    reentrant_bridges: Sequence[Any] = ()
     reentrant_non_tensor_inputs: Sequence[int] = ()
     # For a tuple of outputs: the shape, dtype and device of each tensor in it.
     reentrant_outputs: list[tuple[Any, Any, Any] | None] | None = None
@@ -70,7 +72,26 @@ class Node:
         return saved
 
 
-def describe_call(args: tuple[Any, ...], output: Any) -> None:
+def make_bridges(args: Iterable[Any]) -> list[Any]:
+    """A spare node in front of each input that has a history.
+
+    If the backward returns None for that input, the engine would still visit the history, and run
+    any Function in it on zeros. But the engine cannot be started from a None, only from a node
+    that turns its gradient into one.
+    """
+    inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.grad_fn is not None]
+    if not inputs or not torch.is_grad_enabled():
+        return []
+    with _torch.unobserved():
+        dense = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
+        return [tensor.view_as(tensor).grad_fn for tensor in dense]
+
+
+def bridge_to(node: Node, target: Any) -> Any:
+    return next((b for b in node.reentrant_bridges if b.next_functions[0][0] is target), None)
+
+
+def describe_call(args: tuple[Any, ...], output: Any, bridges: list[Any]) -> None:
     """Record on the new node what ``apply`` was given and what it returned."""
     outputs = output if isinstance(output, tuple) else (output,)
     for item in outputs:
@@ -80,6 +101,8 @@ def describe_call(args: tuple[Any, ...], output: Any) -> None:
         return
     if non_tensors := [index for index, arg in enumerate(args) if not isinstance(arg, Tensor)]:
         node.reentrant_non_tensor_inputs = non_tensors
+    if bridges:
+        node.reentrant_bridges = bridges
     if len(outputs) > 1:
         node.reentrant_outputs = [
             (item.shape, item.dtype, item.device) if isinstance(item, Tensor) else None

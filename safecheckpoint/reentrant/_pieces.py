@@ -18,13 +18,15 @@ from ._requests import Request, zeros_at
 
 
 class _Run:
-    __slots__ = ("plan", "ready", "request", "waiting")
+    __slots__ = ("bridges", "plan", "ready", "request", "waiting")
 
     def __init__(self, request: Request, plan: Plan) -> None:
         self.request, self.plan = request, plan
         # Gradients on their way to a node: (-sequence number of the sender, input, gradient).
         # They are handed to the engine unsummed, so that it adds them in its own order.
         self.waiting: dict[Any, list[tuple[int, int, Tensor]]] = {}
+        # For nodes that were sent None: the way to start them without a gradient.
+        self.bridges: dict[Any, Any] = {}
         # The stops whose whole gradients are known, and have been through their hooks.
         self.ready: dict[Any, Any] = {}
 
@@ -35,27 +37,26 @@ class _Run:
     def take_roots(self, nodes: Iterable[Any]) -> tuple[tuple[Any, ...], tuple[Tensor, ...]]:
         edges, gradients = [], []
         for node in nodes:
-            for _, index, gradient in sorted(self.waiting.pop(node, ()), key=itemgetter(0)):
+            waiting = self.waiting.pop(node, [])
+            if not waiting and node in self.bridges:
+                node = self.bridges.pop(node)
+                node.register_prehook(lambda _zeros: (None,))
+                waiting = [(0, 0, zeros_at((node, 0)))]
+            for _, index, gradient in sorted(waiting, key=itemgetter(0)):
                 edges.append(GradientEdge(node, index))
                 gradients.append(gradient)
         return tuple(edges), tuple(gradients)
 
-    def wake_functions(self, nodes: list[Any]) -> None:
-        """The engine runs a Function on zeros even if its feeders all returned None.
-
-        It cannot be started from a None, so give such Functions their zeros here.
-        """
-        reached: set[Any] = set()
-        for node in nodes:
-            if node not in reached and node not in self.waiting:
-                if not isinstance(node, _torch.PythonNode):
-                    continue
-                first = next(i for i, m in enumerate(_torch.input_metadata(node)) if _is_used(m))
-                self.send(ROOT, (node, first), zeros_at((node, first)))
-            reached.update(child for child, _ in node.next_functions)
+    def send_result(self, stop: Any, result: Any) -> None:
+        sender = _torch.sequence_number(stop)
+        for edge, gradient in _node.gradients_by_edge(stop, result):
+            if gradient is not None:
+                self.send(sender, edge, gradient)
+            elif edge[0] in self.plan.needed and (bridge := _node.bridge_to(stop, edge[0])):
+                self.waiting.setdefault(edge[0], [])
+                self.bridges[edge[0]] = bridge
 
     def run_piece(self, nodes: list[Any], stops: Iterable[Any], leaves: dict[Any, Any]) -> None:
-        self.wake_functions(nodes)
         roots, gradients = self.take_roots((*nodes, *stops))
         ends = [
             GradientEdge(stop, index)
@@ -116,18 +117,12 @@ class _Run:
         return True
 
 
-def _is_used(metadata: Any) -> bool:
-    try:
-        return metadata.dtype.is_floating_point or metadata.dtype.is_complex
-    except RuntimeError:  # an output that was not a tensor
-        return False
-
-
 def carry_out(request: Request, plan: Plan) -> Generator[tuple[Any, Any], Any, Any]:
     """Yield each stop with its gradients, take its backward's result, and return the answer."""
     run = _Run(request, plan)
     for edge, gradient in zip(plan.roots, request.gradients, strict=True):
         run.send(ROOT, edge, gradient)
+    plan.roots.clear()  # a million levels may be waiting at once
     for turn, stop in enumerate(plan.stops):
         piece: Piece | None = plan.pieces.pop(turn, None)
         if piece is not None:
@@ -136,11 +131,7 @@ def carry_out(request: Request, plan: Plan) -> Generator[tuple[Any, Any], Any, A
             run.deliver(plan.deliveries[turn])
         if stop not in run.ready and not run.skip_engine(stop):
             run.run_piece([], (stop,), {})
-        result = yield stop, run.ready.pop(stop)
-        sender = _torch.sequence_number(stop)
-        for edge, returned in _node.gradients_by_edge(stop, result):
-            run.send(sender, edge, returned)
+        run.send_result(stop, (yield stop, run.ready.pop(stop)))
         _node.finish(stop, request.retain_graph)
-    run.wake_functions(plan.last)
     roots, gradients = run.take_roots(list(run.waiting))
     return request.answer(run_here(request.run, roots, gradients) if roots else None)

@@ -38,15 +38,13 @@ class Piece:
 
 
 class Plan:
-    __slots__ = ("deliveries", "last", "needed", "pieces", "roots", "stops")
+    __slots__ = ("deliveries", "needed", "pieces", "roots", "stops")
 
-    def __init__(self, roots: list[Edge], stops: list[Any], needed: Any) -> None:
+    def __init__(self, roots: list[Edge], stops: list[Any], needed: set[Any]) -> None:
         self.roots, self.stops, self.needed = roots, stops, needed
         # What runs before the stop with that index: a piece, then the finished leaves.
         self.pieces: dict[int, Piece] = {}
         self.deliveries: dict[int, list[Any]] = {}
-        # The ordinary nodes of the call that ends the request.
-        self.last: list[Any] = []
 
 
 def edge_of(place: Tensor | GradientEdge) -> Edge:
@@ -69,7 +67,7 @@ def make_plan(request: Request) -> Plan | None:
     stops = [node for node in graph.order if isinstance(node, Node)]
     if not stops or any(stop.reentrant_hooked or stop in targets for stop in stops):
         return None
-    plan = Plan(roots, stops, graph.children)
+    plan = Plan(roots, stops, set(graph.children))
     if len(stops) == len(graph.order) == 1:  # nothing but leaves around a single stop
         return plan
     return plan if _Scheduler(graph, plan, request.accumulates).schedule() else None
@@ -170,8 +168,7 @@ class _Scheduler:
         return max(after, default=-1) < when
 
     def _add_to_piece(self, node: Any) -> None:
-        if self.turn[node] == self.end:
-            self.plan.last.append(node)
+        if self.turn[node] == self.end:  # the request's last call takes whatever is left
             return
         piece = self.plan.pieces.get(self.turn[node])
         if piece is None:

@@ -52,6 +52,7 @@ class Reads(TorchFunctionMode):
         super().__init__()
         self.sources: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.sources_seen = 0
         self.called_backward = False
         # The user's own no_grad blocks switch gradients off once on entry and once on exit.
         self._in_no_grad = False
@@ -74,6 +75,7 @@ class Reads(TorchFunctionMode):
             if id(tensor) in self.results:
                 depends = True
             elif is_differentiable(tensor):
+                self.sources_seen += id(tensor) not in self.sources
                 self.sources[id(tensor)] = tensor
                 depends = True
         if depends and not self._in_no_grad:

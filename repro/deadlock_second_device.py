@@ -1,0 +1,35 @@
+"""A lock held around a nested backward still deadlocks if the nested work is on another device.
+
+The waiting thread has nothing else to do, so it starts the sibling branch, which wants the lock.
+It is what remains of https://github.com/pytorch/pytorch/issues/18566
+"""
+
+import faulthandler
+import threading
+
+import torch
+from second_device import movers
+
+to_device, to_cpu = movers()
+to_device(torch.ones(1))  # starting CUDA can take longer than the watchdog allows
+faulthandler.dump_traceback_later(10, exit=True)
+lock = threading.Lock()
+
+
+class Locked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with lock, torch.enable_grad():
+            x = torch.ones(1, requires_grad=True)
+            to_cpu(to_device(x) * 3).backward(gradient)
+        return x.grad
+
+
+left, right = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+(Locked.apply(left) + Locked.apply(right)).backward()
+print("gradients", left.grad.item(), right.grad.item(), flush=True)
+assert left.grad.item() == right.grad.item() == 3

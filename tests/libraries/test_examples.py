@@ -1,0 +1,40 @@
+"""examples/finetune.py on pretrained distilgpt2."""
+
+import hashlib
+
+import torch
+from helpers import ROOT, python, recomputes
+
+import safecheckpoint
+from benchmarks.measure import tensor_memory
+from examples import finetune
+
+
+def run(checkpointing):
+    torch.manual_seed(0)
+    batches = finetune.make_batches(finetune.reference_text()[:20_000], 2, 2, 64)
+    model, steps = finetune.load_model("cpu", checkpointing), []
+    for loss in finetune.train(model, batches):
+        digests = [hashlib.sha256(p.grad.numpy()).digest() for p in model.parameters()]
+        steps.append((loss, digests))
+    kept = []
+    _, held = tensor_memory(lambda: kept.append(model.transformer(batches[0], use_cache=False)))
+    return steps, held
+
+
+def test_same_losses_and_gradients_with_less_memory(patched):
+    expected, plain_memory = run(checkpointing=False)
+    with safecheckpoint.report() as report:
+        got, memory = run(checkpointing=True)
+    assert got == expected
+    assert memory < 0.2 * plain_memory
+    assert recomputes(report) == 2 * 6
+
+
+def test_the_command():
+    script = ROOT / "examples" / "finetune.py"
+    assert "import safecheckpoint" not in script.read_text()
+    options = ("--steps=2", "--length=16")
+    done = python("-m", "safecheckpoint", "run", "--report", script, *options, timeout=600)
+    assert len(done.stdout.split()) == 3 and "2/2" in done.stderr
+    assert done.stderr.splitlines()[-1].split()[3:5] == ["12", "12"]

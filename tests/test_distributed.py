@@ -1,0 +1,25 @@
+"""DDP, FSDP and tensor parallel on two ranks. The scenarios are in ranks.py."""
+
+import pytest
+from helpers import python
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("ddp", "ddp_on_the_executor"),
+        ("fsdp2", "fsdp2_with_frozen_weights"),
+        ("fsdp1",),
+        ("tensor_parallel", "the_check_starts_no_collective", "different_budgets"),
+    ],
+    ids=lambda names: names[0],
+)
+def test_equal_to_checkpointing_off(names):
+    output = python("-m", "ranks", *names, timeout=240).stdout
+    assert [output.count(f"{name}: ok") for name in names] == [2] * len(names)
+
+
+def test_an_error_on_one_rank_ends_the_job():
+    done = python("-m", "ranks", "error_on_one_rank", check=False)
+    assert done.returncode != 0 and "error_on_one_rank: ok" not in done.stdout
+    assert "CheckpointError" in done.stderr

@@ -1,0 +1,82 @@
+"""Each script in repro/, in a fresh interpreter."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import ROOT, python
+
+from safecheckpoint import _torch
+
+SKIPPED = 77
+RESULTS = {
+    "abort_after_worker_failure": ["reported: this branch fails"],
+    "context_at_depth": ["intact at 200 of 200 levels"],
+    "deadlock": ["gradients 3.0 3.0"],
+    "deadlock_second_device": ["gradients 3.0 3.0"],
+    "deep_reentrancy": ["depth 2000"],
+    "hang_at_exit": ["reported: True"],
+    "low_recursion_limit": [
+        f"limit {limit}, {helpers} helper frames: depth 300"
+        for limit, helpers in ((150, 0), (150, 40), (1000, 40))
+    ],
+    "many_siblings": ["same gradients True"],
+    "missing_gradients": [
+        f"{choice}: 8 of 8 gradients"
+        for choice in ("none", "all", "all but the first", "all but the last", "neither end")
+    ],
+    "priority": ["plain ran after 10 nested calls"],
+    "recursion_limit": ["siblings 400", "siblings 150", "siblings 100"],
+    "threads_and_fork": ["child's status 0", "threads left 0"],
+    "two_devices": ["gradients 16.0 12.0"],
+}
+# What stock torch 2.13 prints, where it fails every time.
+FAULTS = {
+    "context_at_depth": "AssertionError",
+    "deadlock_second_device": "Timeout",
+    "low_recursion_limit": "RecursionError",
+    "missing_gradients": "all: 0 of 8",
+    "recursion_limit": "RecursionError",
+    "threads_and_fork": "threads left 8",
+}
+
+
+def run(name, *launcher):
+    if name == "threads_and_fork" and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    done = python(*launcher, ROOT / "repro" / f"{name}.py", check=False)
+    if done.returncode == SKIPPED:
+        pytest.skip(done.stdout)
+    return done
+
+
+def assert_right(name):
+    done = run(name, "-m", "safecheckpoint", "run")
+    assert (done.returncode, done.stdout.splitlines()) == (0, RESULTS[name]), done.stderr
+
+
+def test_every_script_is_listed():
+    scripts = {path.stem for path in (ROOT / "repro").glob("*.py")} - {"second_device"}
+    table = (ROOT / "repro" / "README.md").read_text()
+    assert scripts == set(RESULTS) and all(f"`{name}.py`" in table for name in scripts)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_right_under_the_patch(name):
+    assert_right(name)
+
+
+@pytest.mark.skipif(_torch.RELEASE != (2, 13), reason="the faults are recorded for torch 2.13")
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_script_detects_its_fault(name):
+    done = run(name)
+    assert done.returncode != 0 and FAULTS[name] in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [("abort_after_worker_failure", 30), ("deep_reentrancy", 30), ("two_devices", 10)],
+)
+def test_the_exit_is_clean_every_time(name, runs):
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(assert_right, [name] * runs))
