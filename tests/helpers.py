@@ -20,6 +20,7 @@ from safecheckpoint import CheckpointWarning, _torch, checkpoint
 from safecheckpoint._options import OPTION_NAMES
 
 ROOT = Path(__file__).parent.parent
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 
 
 def plain(function, *args, **kwargs):

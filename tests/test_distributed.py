@@ -1,14 +1,19 @@
 """DDP, FSDP and tensor parallel on two ranks. The scenarios are in ranks.py."""
 
 import pytest
+import torch
 from helpers import python
+
+needs_fsdp2_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
+)
 
 
 @pytest.mark.parametrize(
     "names",
     [
         ("ddp", "ddp_on_the_executor"),
-        ("fsdp2", "fsdp2_with_frozen_weights"),
+        pytest.param(("fsdp2", "fsdp2_with_frozen_weights"), marks=needs_fsdp2_on_cpu),
         ("fsdp1",),
         ("tensor_parallel", "the_check_starts_no_collective", "different_budgets"),
     ],

@@ -65,6 +65,7 @@ def test_ctrl_c_stops_the_deepest_thread_before_backward_returns():
         PRELUDE
         + """
         import os, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         def spin():
             try:
                 os.kill(os.getpid(), signal.SIGINT)

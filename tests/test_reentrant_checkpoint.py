@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.utils.checkpoint
-from helpers import Storages, assert_same, leaf, mlp, outcome, plain, recomputes
+from helpers import Storages, assert_same, leaf, mlp, needs_torchscript, outcome, plain, recomputes
 from torch import nn
 
 import safecheckpoint
@@ -112,11 +112,20 @@ def test_a_closure_over_a_tensor_with_a_history(nested):
     assert_close(program)
 
 
-def test_what_only_works_without_hooks():
+def test_a_transform_inside():
+    def program(ckpt):
+        x, slope = leaf(), torch.func.grad(lambda u: u.sin().sum())
+        ckpt(lambda t: (t - slope(t)).tanh(), x).sum().backward()
+        return x.grad
+
+    assert_close(program)
+
+
+@needs_torchscript
+def test_torchscript_inside():
     def program(ckpt):
         x, scripted = leaf(), torch.jit.script(mlp())
-        slope = torch.func.grad(lambda u: u.sin().sum())
-        ckpt(scripted, ckpt(lambda t: (t - slope(t)).tanh(), x)).sum().backward()
+        ckpt(scripted, x).sum().backward()
         return x.grad, [p.grad for p in scripted.parameters()]
 
     assert_close(program)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, bits, leaf, mlp, rows, seed
+from helpers import assert_same, bits, leaf, mlp, needs_torchscript, rows, seed
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -361,6 +361,7 @@ def test_hooks_that_the_region_registers_are_not_left_twice():
     assert_same(program)
 
 
+@needs_torchscript
 def test_a_scripted_module_with_statistics():
     def program(ckpt):
         norm, x = torch.jit.script(nn.BatchNorm1d(8)), leaf()

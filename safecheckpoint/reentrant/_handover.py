@@ -19,6 +19,8 @@ from .. import _torch
 from .._state import carry_recomputing
 from .._state.ambient import Ambient
 
+_SIGNAL_POLL_SECONDS = 0.1
+
 
 class Chain:
     """The threads of one nested backward. Each waits for the next, and only the last one runs."""
@@ -119,7 +121,10 @@ def _run_to_end(
     interruption = None
     try:
         worker.start()
-        finished.wait()
+        # The system may deliver a signal to any thread, which does not wake this one.
+        is_main = threading.current_thread() is threading.main_thread()
+        while not finished.wait(_SIGNAL_POLL_SECONDS if is_main else None):
+            pass
     except BaseException as error:
         if worker.ident is None and isinstance(error, RuntimeError):  # no thread to be had
             raise
