@@ -19,6 +19,19 @@ TORCH, PLAIN, OURS = "torch", "no checkpointing", "safecheckpoint"
 SHARES = (0, 0.25, 0.5, 0.75, 1.1)
 
 
+class RandomState:
+    """torch-remat leaves replaying dropout to the caller. The others all do it."""
+
+    def snapshot(self):
+        on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return torch.get_rng_state(), on_gpu
+
+    def restore(self, state):
+        torch.set_rng_state(state[0])
+        if state[1] is not None:
+            torch.cuda.set_rng_state(state[1])
+
+
 def ways():
     stock = torch.utils.checkpoint.checkpoint
     found = {
@@ -30,7 +43,7 @@ def ways():
     with contextlib.suppress(ImportError):
         import torch_remat
 
-        remat = torch_remat.checkpoint(preserve_rng_state=True)
+        remat = torch_remat.checkpoint(recompute_state_hooks=(RandomState(),))
         found["torch-remat"] = lambda function, *args: remat(function)(*args)
     return found
 

@@ -45,12 +45,11 @@ def distilgpt2(device):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).train()
-    model.gradient_checkpointing_enable()
     tokens = torch.randint(model.config.vocab_size, (2, 128), device=device)
 
     def forward(ckpt):
         for block in model.transformer.h:
-            block._gradient_checkpointing_func = ckpt
+            block.gradient_checkpointing, block._gradient_checkpointing_func = True, ckpt
         return model(tokens, labels=tokens, use_cache=False).loss
 
     return model, forward

@@ -28,7 +28,8 @@ def make_batches(text, steps, batch_size, length):
 def load_model(device, checkpointing):
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        # Newer releases of transformers have renamed the switch.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     return model
 
 

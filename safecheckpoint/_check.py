@@ -18,7 +18,7 @@ from torch import Tensor
 
 from . import _torch
 from ._errors import USE_EXECUTOR, CheckpointError, Site
-from ._samples import TOLERANCE, Samples, digest
+from ._samples import TF32_TOLERANCE, TOLERANCE, Samples, digest
 from ._slot import Slot, describe
 from ._tensors import is_capturing, pick, tensors_in
 
@@ -68,6 +68,9 @@ class Check:
         if not self.compares_values:
             return
         if opaque:
+            # Compiled code saves nothing differentiable, but its dtypes still tell its precision.
+            dtypes = {slot.metadata[0] for slot in opaque}
+            self.tolerance = max(self.tolerance, *(TOLERANCE.get(dtype, 0.0) for dtype in dtypes))
             producers = {slot.producer for slot in compared}
             exposed = _nodes_after(producers, outputs, first_node)
             self.needs_outputs |= any(slot.saver in exposed for slot in opaque)
@@ -164,6 +167,8 @@ class Verdict:
             tolerance = 0.0
             if not self.causes:
                 tolerance = max(self.check.tolerance, *(s.tolerance() for s in self.samples))
+                if not self.is_on_cpu and tolerance == TOLERANCE[torch.float32]:
+                    tolerance = TF32_TOLERANCE
             if difference := then.first_difference(now, tolerance):
                 raise self.check.error(
                     f"the recompute gave other values than the forward for {what} "

@@ -24,6 +24,8 @@ TOLERANCE = {
     torch.float16: 1e-2,
     torch.bfloat16: 5e-2,
 }
+# Accelerators may multiply float32 in a shorter format, and do so by default in convolutions.
+TF32_TOLERANCE = 2e-3
 _EIGHT_BIT_TOLERANCE = 0.25
 # A tensor that is all rounding error, such as the difference of two equal sums, is measured
 # against this share of the region's typical magnitude instead of its own.

@@ -91,8 +91,11 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     """Equality that holds for NaN too. It would synchronise an accelerator."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    if first.element_size() > 1 and torch.equal(first, second):
-        return True
+    if first.element_size() > 1:
+        if torch.equal(first, second):
+            return True
+        if torch.equal(first, first):  # no NaN
+            return False
     return torch.equal(as_bytes(first), as_bytes(second))
 
 

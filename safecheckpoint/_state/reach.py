@@ -241,7 +241,7 @@ class Reach:
 
     def _look_in_function(self, function: FunctionType, objects: int, level: int) -> None:
         namespace = function.__globals__
-        is_torchs = namespace.get("__name__", "").partition(".")[0] == "torch"
+        is_torchs = str(namespace.get("__name__")).partition(".")[0] == "torch"
         if is_torchs and not function.__closure__:
             return
         global_names, assigned_names = _names_in(function.__code__)

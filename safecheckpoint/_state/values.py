@@ -50,15 +50,12 @@ class _Copy:
 
     __slots__ = ("data", "memory", "name", "tensor", "values", "version")
 
-    def __init__(self, tensor: Tensor, data: Tensor, name: str) -> None:
+    def __init__(self, tensor: Tensor, data: Tensor, name: str, share: bool = True) -> None:
         self.tensor, self.data, self.name = tensor, data, name
         self.version = _torch.version_of(tensor)
         # Writing through .data leaves the version alone, which a pending backward relies on.
         self.memory = data.data
-        values = _copies.get(id(data)) if data.is_cpu else None
-        if values is None or not same_values(values, data):
-            values = _copies[id(data)] = self.memory.clone()
-        self.values = values
+        self.values = _shared_copy(data) if share and data.is_cpu else self.memory.clone()
 
     def is_current(self) -> bool:
         """False on an accelerator too, where finding out would synchronise."""
@@ -70,12 +67,26 @@ class _Copy:
         return data.data_ptr() != memory.data_ptr() or data.shape != memory.shape
 
     def put_back(self) -> None:
-        if not self.is_current():
-            if self._has_moved():
-                self.data.data = self.memory
-            self.memory.copy_(self.values)
+        if self._has_moved():
+            self.data.data = self.memory
+        self.memory.copy_(self.values)
         if _torch.version_of(self.tensor) != self.version:
             _torch.set_version(self.tensor, self.version)
+
+    def is_untouched(self) -> bool:
+        return _torch.version_of(self.tensor) == self.version and self.is_current()
+
+    def put_back_if_touched(self) -> None:
+        """A tensor that nobody writes to may lie in read-only memory."""
+        if not self.is_untouched():
+            self.put_back()
+
+
+def _shared_copy(data: Tensor) -> Tensor:
+    values = _copies.get(id(data))
+    if values is None or not same_values(values, data):
+        values = _copies[id(data)] = data.clone()
+    return values
 
 
 class Values(State):
@@ -125,10 +136,10 @@ class Values(State):
         copy = self.copy
         if copy is None or readable(copy.data) is None:
             return
-        if copy.is_current() and _torch.version_of(copy.tensor) == copy.version:
-            replay.restores.append((_Copy.put_back, copy))
+        if copy.is_untouched():
+            replay.restores.append((_Copy.put_back_if_touched, copy))
             return
-        today = _Copy(copy.tensor, copy.data, copy.name)
+        today = _Copy(copy.tensor, copy.data, copy.name, share=False)
         replay.restores.append((_Copy.put_back, today))
         replay.shared = True
         if copy.data.is_cpu or today.version != copy.version:
