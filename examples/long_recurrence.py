@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -70,6 +71,8 @@ def main():
     parser.add_argument("--only", choices=WAYS, help="measure one way, in this process")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    # torch's reentrant mode says this of every call that is nested in its no_grad forward.
+    warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
     if args.only:
         measure(args.only, args.steps)
         return

@@ -101,7 +101,7 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
 # ---------------------------------------------------------------- modules
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
-MODULE_KEYS = ("training", "_parameters", "_buffers", "_modules")  # those that are not hooks
+MODULE_KEYS = {"training", "_parameters", "_buffers", "_modules"}  # those that are not hooks
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
 _cleanup_hooks = attrgetter("_forward_hooks_always_called")

@@ -97,6 +97,20 @@ def test_a_compiled_block_inside_a_region(breaks, backend):
     assert_same(program)
 
 
+@pytest.mark.parametrize("call", [safecheckpoint.checkpoint, safecheckpoint.reentrant.checkpoint])
+def test_a_compiled_module_that_is_switched_to_eval(call):
+    def program(ckpt):
+        net, x = mlp().append(torch.nn.BatchNorm1d(8)), leaf()
+        compiled = torch.compile(net, backend="aot_eager")
+        loss = ckpt(compiled, x).square().sum()
+        compiled.eval()
+        loss.backward()
+        torch._dynamo.reset()
+        return x.grad, net
+
+    assert_same(program, call)
+
+
 def test_a_graph_break_inside_the_checkpoint_falls_back_to_our_engine(patched):
     def program(ckpt):
         net, x = torch.nn.BatchNorm1d(8), leaf()

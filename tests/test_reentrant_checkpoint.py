@@ -112,6 +112,22 @@ def test_a_closure_over_a_tensor_with_a_history(nested):
     assert_close(program)
 
 
+@pytest.mark.parametrize("backward_inside", [False, True])
+def test_a_weight_used_inside_and_outside_under_autocast(backward_inside):
+    def gradients(ckpt):
+        torch.manual_seed(0)
+        net, x = mlp(), leaf()
+        with torch.autocast("cpu"):
+            loss = (ckpt(net, x) + net(x * 2)).float().sum()
+            if backward_inside:
+                loss.backward()
+        if not backward_inside:
+            loss.backward()
+        return [p.grad for p in net.parameters()]
+
+    torch.testing.assert_close(gradients(reentrant.checkpoint), gradients(plain), rtol=0, atol=0.1)
+
+
 def test_a_transform_inside():
     def program(ckpt):
         x, slope = leaf(), torch.func.grad(lambda u: u.sin().sum())
@@ -125,7 +141,7 @@ def test_a_transform_inside():
 def test_torchscript_inside():
     def program(ckpt):
         x, scripted = leaf(), torch.jit.script(mlp())
-        ckpt(scripted, x).sum().backward()
+        ckpt(lambda t: scripted(t).sin(), x).sum().backward()
         return x.grad, [p.grad for p in scripted.parameters()]
 
     assert_close(program)

@@ -79,8 +79,8 @@ class ModuleTree:
     def _add(self, module: nn.Module) -> Any:
         """Record one module, and return its children."""
         attributes, parameters, buffers, children = tables = _torch.module_tables(module)
-        is_scripted = not isinstance(parameters, dict)
-        number, keys = len(self.tables), [] if is_scripted else list(_torch.MODULE_KEYS)
+        # Wrappers such as torch.compile's turn some of these into properties.
+        number, keys = len(self.tables), list(attributes.keys() & _torch.MODULE_KEYS)
         for key in attributes.keys() - _torch.MODULE_INTERNALS:
             kind = type(attributes[key])
             if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, attributes[key]))):
@@ -89,7 +89,7 @@ class ModuleTree:
                 self.deep.append((number, key))
         self.homes += [attributes] * len(keys)
         self.keys += keys
-        if is_scripted:
+        if not isinstance(parameters, dict):
             self.tables += attributes, {}, {}, {}
             self.unlisted += [*module.parameters(False), *module.buffers(False)]
             return module.children()

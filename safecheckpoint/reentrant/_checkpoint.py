@@ -85,7 +85,7 @@ class _Call:
     def forward(self, function: Any, args: Any, kwargs: Any) -> Any:
         reach, first_node = self.reach, _torch.next_sequence_number()
         del self.reach
-        with torch.no_grad(), Reads() as reads:
+        with torch.no_grad(), _uncached_casts(), Reads() as reads:
             output = function(*args, **kwargs)
         with _torch.unobserved():
             obstacle = BACKWARD_INSIDE if reads.called_backward else self.snapshot.seal()
@@ -183,6 +183,7 @@ class _Call:
             cut = {id(t): t.detach().requires_grad_() for t, _ in self.others if not t.is_leaf}
         inputs = [thaw(frozen, None, replay, "") for frozen in self.arguments]
         inputs += [cut.get(id(tensor), tensor) for tensor, _ in self.others]
+        torch.clear_autocast_cache()  # a cached cast belongs to the outer graph
         first_node = _torch.next_sequence_number()
         with torch.enable_grad(), Substitute(cut) if cut else nullcontext():
             returned = tensors_in(replay.function(*replay.args, **replay.kwargs))
@@ -227,6 +228,17 @@ def _is_made_since(node: Any, first_node: int) -> bool:
     if node is None:
         return False
     return first_node <= _torch.sequence_number(node) < _torch.next_sequence_number()
+
+
+@contextmanager
+def _uncached_casts() -> Iterator[None]:
+    """On some releases, a cast cached without a graph would cut that weight's later uses off."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 @contextmanager
