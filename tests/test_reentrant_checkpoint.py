@@ -128,6 +128,20 @@ def test_a_weight_used_inside_and_outside_under_autocast(backward_inside):
     torch.testing.assert_close(gradients(reentrant.checkpoint), gradients(plain), rtol=0, atol=0.1)
 
 
+def test_a_cached_constant_that_only_borrows_a_dtype():
+    def program(ckpt):
+        module, mask, x = nn.Identity(), torch.ones(8), leaf()
+
+        def block(t):
+            module.scale = torch.full((8,), 2.0, dtype=torch.float64).type_as(t)
+            return (t * module.scale * mask.to(t)).sin()
+
+        (ckpt(block, x) * module.scale).sum().backward()
+        return x.grad
+
+    assert_close(program)
+
+
 def test_a_transform_inside():
     def program(ckpt):
         x, slope = leaf(), torch.func.grad(lambda u: u.sin().sum())
@@ -199,6 +213,12 @@ def through_a_function():
     reentrant.checkpoint(lambda t: t * Opaque.apply(derived), leaf()).sum().backward()
 
 
+def stored_behind_a_view():
+    stored = []
+    out = reentrant.checkpoint(lambda t: stored.append(t * 2) or stored[-1].view(-1), leaf())
+    (out.sum() + stored[0].sum()).backward()
+
+
 def backward_inside():
     def block(t):
         with torch.enable_grad():
@@ -217,6 +237,8 @@ def backward_inside():
         (through_a_function, "would get no gradient"),
         (backward_inside, r"backward\(\) ran inside"),
         (lambda: reentrant.checkpoint(torch.relu_, leaf() * 2), "input in place"),
+        (lambda: reentrant.checkpoint(torch.Tensor.add_, torch.ones(8), leaf(8)), "wrote diff"),
+        (stored_behind_a_view, "did not return"),
         (lambda: reentrant.checkpoint(nn.LazyLinear(2), leaf()), "lazy module"),
     ],
 )

@@ -149,6 +149,17 @@ def test_matmul_precision_and_default_device():
     assert seen == [("high", "meta")] * 2 and read() == "highest"
 
 
+def test_a_backward_under_inference_mode():
+    def program(ckpt):
+        net = mlp(dropout=0.5)
+        loss = ckpt(net, leaf()).sum()
+        with torch.inference_mode():
+            loss.backward()
+        return net
+
+    assert_same(program)
+
+
 def test_a_dispatch_mode_is_not_entered_again():
     with FlopCounterMode(display=False) as counter:
         loss = checkpoint(mlp(), leaf() * 1).sum()
@@ -419,6 +430,7 @@ ARGUMENTS = {
     "counter": (collections.Counter, lambda a: a.update("x") or a["x"]),
     "nested": (lambda: ({"a": [[2.0, 3.0]]},), lambda a: a[0]["a"][0].pop()),
     "slots": (Cursor, advance),
+    "numpy array": (lambda: np.ones(2), lambda a: float(np.add(a, 1, out=a)[0])),
     "small tensor": (lambda: torch.ones(()), lambda a: a.add_(1).clone()),
 }
 

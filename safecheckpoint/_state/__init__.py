@@ -9,10 +9,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .. import _torch
 from .._errors import Obstacle, Site, add_note
 from .ambient import Ambient
 from .arguments import Arguments
+from .arrays import Arrays
 from .base import Replay, State
 from .closures import Closures
 from .context import ContextVariables
@@ -39,8 +42,8 @@ __all__ = [
 # Kinds are rewound in this order. Modules come before arguments, so that a list that is both an
 # attribute and an argument is rewound in place and not rebuilt.
 _KINDS: tuple[type[State], ...] = (
-    Modules, Arguments, Closures, Parameters, Version, Values, Hooks, TorchStreams, OtherStreams,
-    Ambient, ContextVariables,
+    Modules, Arguments, Closures, Parameters, Version, Values, Arrays, Hooks, TorchStreams,
+    OtherStreams, Ambient, ContextVariables,
 )  # fmt: skip
 
 TOO_MANY_MODULES = Obstacle(
@@ -99,6 +102,9 @@ class Snapshot:
 
     def replay(self, run: Callable[[Replay], Any]) -> Any:
         """Call ``run`` with the state rewound, and restore today's whatever happens."""
+        if torch.is_inference_mode_enabled():  # around the backward; nothing would be saved
+            with torch.inference_mode(False):
+                return self.replay(run)
         replay, was_recomputing = Replay(run, self.trees), _thread.recomputing
         with _turn:
             try:

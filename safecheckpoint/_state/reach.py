@@ -71,6 +71,7 @@ class Reach:
         self.cells: list[tuple[str, CellType]] = []
         self.assigned_cells: set[int] = set()
         self.generators: list[Any] = []
+        self.arrays: list[tuple[Any, str]] = []
         # Argument containers with their lengths; and those that are too long to freeze.
         self.containers: list[tuple[Sized, int]] = []
         self.oversized: list[tuple[Sized, int]] = []
@@ -149,6 +150,8 @@ class Reach:
         elif issubclass(kind, _CONTAINERS) or (objects and _is_plain(kind)):
             frozen = self._freeze_object(value, name, is_input, objects, level + 1)
         else:
+            if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+                self.arrays.append((value, name))
             self.look(value, name, 0, level)
             frozen = value
         self._frozen[id(value)] = frozen

@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import _backward, _report, _torch
 from .._check import Check
 from .._checkpoint import call as call_on_hooks
-from .._errors import BACKWARD_INSIDE, Site
+from .._errors import BACKWARD_INSIDE, Obstacle, Site
 from .._options import Options, require_callable
 from .._slot import metadata_of
 from .._state import TOO_MANY_MODULES, Reach, Replay, TooManyModules, capture, is_recomputing
@@ -88,7 +88,7 @@ class _Call:
         with torch.no_grad(), _uncached_casts(), Reads() as reads:
             output = function(*args, **kwargs)
         with _torch.unobserved():
-            obstacle = BACKWARD_INSIDE if reads.called_backward else self.snapshot.seal()
+            obstacle = _obstacle_in(reads, reach) or self.snapshot.seal()
         if obstacle is not None:
             raise self.site.error(
                 "it cannot be replayed, and there is no graph to keep",
@@ -128,7 +128,7 @@ class _Call:
         self, returned: list[Tensor], sources: list[Tensor], reach: Reach, reads: Reads
     ) -> None:
         """A node takes over the tensors that its forward returns, whatever container holds them."""
-        known = set(reach.tensors)
+        known = reach.tensors
         outputs = {
             id(tensor): (position, tensor)
             for position, tensor in enumerate(returned)
@@ -140,8 +140,7 @@ class _Call:
         tensors = [tensor for _, tensor in outputs.values()]
         self.metadata = list(map(metadata_of, tensors))
         self.check.sample_outputs(tensors)
-        known.update(outputs, (id(_torch.base_of(tensor)) for tensor in tensors))
-        stored = [tensor for key, tensor in list(reads.results.items()) if key not in known]
+        stored = [tensor for key, tensor in list(reads.results.items()) if key not in outputs]
         if tensors:
             _Checkpoint.apply(self, tensors, *sources)
         if stored:
@@ -222,6 +221,19 @@ class _Call:
                     "among the arguments",
                     f"pass that tensor as an argument, or {_USE_HOOKS}",
                 )
+
+
+def _obstacle_in(reads: Reads, reach: Reach) -> Obstacle | None:
+    """What a graph would have shown, and the snapshot cannot see."""
+    if reads.called_backward:
+        return BACKWARD_INSIDE
+    for key, (_, name) in reach.tensors.items():
+        if key in reads.results:
+            return Obstacle(
+                f"it wrote differentiable values into {name} in place",
+                "detach them first, or return a new tensor",
+            )
+    return None
 
 
 def _is_made_since(node: Any, first_node: int) -> bool:

@@ -70,6 +70,9 @@ class Reads(TorchFunctionMode):
         results = list(_flat((args[0] if func is Tensor.__setitem__ else output,)))
         if not results or _cuts_graph(func):
             return
+        name = getattr(func, "__name__", "")
+        if name == "to" or name.endswith("_as"):  # the other tensor only lends its dtype or shape
+            args, kwargs = args[:1], None
         depends = False
         for tensor in _flat((*args, *kwargs.values()) if kwargs else args):
             if id(tensor) in self.results:
