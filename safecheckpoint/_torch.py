@@ -7,6 +7,7 @@ release that retires it.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -49,9 +50,9 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 def set_version(tensor: Tensor, version: int) -> None:
-    if RELEASE >= (2, 7):
+    try:
         _autograd._unsafe_set_version_counter((tensor,), (version,))
-    else:
+    except TypeError:  # torch 2.6 takes one tensor
         _autograd._unsafe_set_version_counter(tensor, version)
 
 
@@ -395,7 +396,7 @@ def collectives_started() -> int | None:
 
 SELECTIVE_KNOWS_HOOKS = hasattr(stock, "_current_user_saved_tensors_hooks")  # torch 2.14
 # Before the early_stop argument existed, the switch was True by default, not None.
-_HAS_EARLY_STOP_ARGUMENT = RELEASE >= (2, 9)
+_HAS_EARLY_STOP_ARGUMENT = "early_stop" in inspect.signature(stock.checkpoint).parameters
 
 
 def early_stop_setting(argument: bool) -> bool:
