@@ -65,7 +65,7 @@ def run_here(call: Callable[..., Any], *args: Any) -> Any:
         return call(*args)
     except BaseException as error:
         shorten_traceback(error)
-        raise
+        raise error  # on Python 3.10, a bare raise would bring the long traceback back
     finally:
         _torch.set_multithreading_enabled(was_enabled)
         thread.depth, thread.levels = depth, levels
