@@ -18,9 +18,9 @@ from torch import Tensor
 
 from . import _torch
 from ._errors import USE_EXECUTOR, CheckpointError, Site
-from ._samples import TF32_TOLERANCE, TOLERANCE, Samples, digest
+from ._samples import TF32_TOLERANCE, TOLERANCE, Found, Samples, digest, sample_of
 from ._slot import Slot, describe
-from ._tensors import is_capturing, pick, tensors_in
+from ._tensors import is_capturing, tensors_in
 
 if TYPE_CHECKING:
     from ._trace import Trace
@@ -41,15 +41,17 @@ class Check:
     """What one region's forward left for the comparison."""
 
     __slots__ = (
-        "compared", "compares_values", "level", "needs_outputs", "outputs", "piece_of", "saved",
-        "site", "tolerance", "trace",
+        "compared", "compares_values", "early", "level", "needs_outputs", "outputs", "piece_of",
+        "saved", "site", "tolerance", "trace",
     )  # fmt: skip
 
     def __init__(self, site: Site, level: str, trace: Trace | None) -> None:
         self.site, self.level, self.trace = site, level, trace
-        self.piece_of = digest if level == "exact" else pick
+        self.piece_of = digest if level == "exact" else sample_of
         self.compares_values = level in ("default", "exact") and not is_capturing()
         self.compared: tuple[int, ...] = ()
+        # The samples of tensors that were released as soon as they were saved.
+        self.early: dict[int, Found] = {}
         self.saved: Samples | None = None
         self.outputs: Samples | None = None
         self.needs_outputs = True
@@ -86,36 +88,37 @@ class Check:
             self.outputs = self._of_outputs(outputs)
 
     def _of_outputs(self, outputs: list[Tensor]) -> Samples:
-        return Samples(dict(enumerate(outputs)), self.piece_of)
+        return Samples(dict(enumerate(map(self.piece_of, outputs))))
 
     def sample_early(self, slot: Slot) -> None:
         """For a tensor that is released as soon as it is saved."""
         if self.compares_values and slot.anchor is None and slot.producer is not None:
+            piece = None if slot.tensor is None else self.piece_of(slot.tensor)
             with _torch.bare_kernels():
-                piece = None if slot.tensor is None else self.piece_of(slot.tensor)
-                slot.piece = None if piece is None else piece.clone()
+                self.early[slot.index] = piece.clone() if isinstance(piece, Tensor) else piece
 
-    def sample(self, slots: list[Slot], were_sampled_early: bool) -> None:
+    def sample(self, slots: list[Slot]) -> None:
         """Just before the tensors are released."""
         if not self.compares_values:
             return
-        tensors, compared = {}, set(self.compared)
+        pieces, compared, early = {}, set(self.compared), self.early
         for slot in slots:
             # One that was changed in place is an error only if the backward asks for it.
             if slot.index in compared and slot.current_version() == slot.version:
-                if (tensor := slot.piece if were_sampled_early else slot.tensor) is not None:
-                    tensors[slot.index] = tensor
-                slot.piece = None
-        self.compared = tuple(tensors)
-        self.saved = Samples(tensors, _as_it_is if were_sampled_early else self.piece_of)
+                if slot.tensor is not None:
+                    pieces[slot.index] = self.piece_of(slot.tensor)
+                elif slot.index in early:
+                    pieces[slot.index] = early[slot.index]
+        early.clear()
+        self.compared, self.saved = tuple(pieces), Samples(pieces)
 
     def verdict(self, tensors: dict[int, Tensor], outputs: Any, causes: list[str]) -> Verdict:
         """Sample the recompute. ``outputs`` is None if it stopped early."""
         verdict = Verdict(self, causes)
         if self.compares_values and not is_capturing():
             if self.saved is not None:
-                again = {index: tensors[index] for index in self.compared if index in tensors}
-                verdict.add("saved tensor", self.saved, Samples(again, self.piece_of))
+                again = {i: self.piece_of(tensors[i]) for i in self.compared if i in tensors}
+                verdict.add("saved tensor", self.saved, Samples(again))
             if self.outputs is not None and outputs is not None:
                 verdict.add("output", self.outputs, self._of_outputs(outputs))
         return verdict
@@ -157,11 +160,11 @@ class Verdict:
     def add(self, what: str, then: Samples, now: Samples) -> None:
         self.pairs.append((what, then, now))
         self.samples += then, now
-        self.is_on_cpu &= then.is_on_cpu and now.is_on_cpu
+        self.is_on_cpu &= not (then.batches or now.batches)
 
     def enforce(self) -> None:
         for what, then, now in self.pairs:
-            if then.is_identical(now):
+            if then.pieces == now.pieces:
                 continue
             # With a known cause in hand, no difference is put down to rounding.
             tolerance = 0.0
@@ -175,10 +178,6 @@ class Verdict:
                     f"{difference.key} ({difference.description})",
                     self.causes,
                 )
-
-
-def _as_it_is(piece: Tensor) -> Tensor:
-    return piece
 
 
 def _autocast_tolerance() -> float:

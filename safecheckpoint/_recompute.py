@@ -69,8 +69,7 @@ class Recompute:
         self.outputs: list[Tensor] | None = None
 
     def stop_early(self, has_cleanup_hooks: bool) -> None:
-        if not self.check.needs_outputs:
-            self.collector.signal = _StopAndClean if has_cleanup_hooks else _Stop
+        self.collector.signal = _StopAndClean if has_cleanup_hooks else _Stop
 
     def run(self, replay: Replay) -> None:
         collector = self.collector

@@ -198,7 +198,7 @@ class Region:
         """``dropped`` is what budget(0) has released already, if it is on."""
         if self.row is not None:
             self.row.count_released(_own_bytes(slots) + sum((dropped or {}).values()))
-        self.check.sample(slots, were_sampled_early=dropped is not None)
+        self.check.sample(slots)
         for slot in slots:
             slot.release()
 
@@ -223,7 +223,7 @@ class Region:
             )
         started = time.perf_counter()
         recompute = Recompute(self._live_slots(), self.check, self.recompute_context)
-        if self.early_stop:
+        if self.early_stop and not self.check.needs_outputs:
             recompute.stop_early(snapshot.has_cleanup_hooks())
         try:
             snapshot.replay(recompute.run)

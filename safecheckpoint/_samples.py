@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+import io
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _torch
-from ._tensors import as_bytes, readable, same_values
+from ._elements import bytes_of, pick, pick_bytes
+from ._tensors import readable
 
-PieceOf = Callable[[Tensor], Tensor | None]
+# Values on the CPU. As bytes they are cheap to hold and to compare, and NaN equals NaN.
+Piece = tuple[torch.dtype, bytes]
+# What sampling gives: a tensor on an accelerator, and None where there are no values to read.
+Found = Piece | Tensor | None
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
 # the last digit, and later operators magnify that.
@@ -32,14 +37,20 @@ _EIGHT_BIT_TOLERANCE = 0.25
 _NOISE_FLOOR = 2e-6
 
 
-def digest(tensor: Tensor) -> Tensor | None:
-    """What stands for a tensor when every element counts. ``pick`` does when a sample is enough."""
+def sample_of(tensor: Tensor) -> Found:
+    """A few elements. If they come as a tensor, that may be a view."""
+    if (raw := pick_bytes(tensor)) is not None:
+        return tensor.dtype, raw
+    with _torch.bare_kernels():
+        piece = pick(tensor)
+        return (piece.dtype, bytes_of(piece)) if piece is not None and piece.is_cpu else piece
+
+
+def digest(tensor: Tensor) -> Piece | None:
+    """What stands for a tensor when every element counts."""
     if (data := readable(tensor)) is None:
         return None
-    contents = bytearray(data.nbytes)
-    if contents:
-        torch.frombuffer(contents, dtype=torch.uint8).copy_(as_bytes(data).cpu())
-    return torch.frombuffer(bytearray(hashlib.sha256(contents).digest()), dtype=torch.uint8)
+    return torch.uint8, hashlib.sha256(bytes_of(data)).digest()
 
 
 class Difference(NamedTuple):
@@ -47,53 +58,59 @@ class Difference(NamedTuple):
     description: str
 
 
+class _Batch(NamedTuple):
+    """Pieces that are still on an accelerator, joined into one tensor."""
+
+    keys: list[int]
+    sizes: list[int]
+    joined: Tensor
+
+
 class Samples:
-    """Pieces by key, joined into one tensor for each device and dtype."""
+    """Pieces by key, and batches of those that have yet to be moved to the CPU."""
 
-    __slots__ = ("is_on_cpu", "joined", "layout")
+    __slots__ = ("batches", "pieces")
 
-    def __init__(self, tensors: dict[int, Tensor], piece_of: PieceOf) -> None:
-        groups: dict[tuple[torch.dtype, torch.device], tuple[list[int], list[Tensor]]] = {}
-        # For each joined tensor: a key, the length of its piece, the next key, and so on.
-        self.layout: tuple[tuple[int, ...], ...] = ()
-        self.joined: list[Tensor] = []
-        self.is_on_cpu = True
-        with _torch.bare_kernels():
-            for key, tensor in tensors.items():
-                if (piece := piece_of(tensor)) is not None:
-                    if (group := groups.get(kind := (piece.dtype, piece.device))) is None:
-                        group = groups[kind] = [], []
-                    group[0].extend((key, piece.numel()))
-                    group[1].append(piece)
-            for layout, parts in groups.values():
-                self.layout += (tuple(layout),)
-                self.joined.append(torch.cat(parts))
-                self.is_on_cpu &= parts[0].is_cpu
+    def __init__(self, found: dict[int, Found]) -> None:
+        self.pieces: dict[int, Piece] = {k: p for k, p in found.items() if type(p) is tuple}
+        self.batches = () if len(self.pieces) == len(found) else _batches(found)
 
     def tolerance(self) -> float:
         """That of the coarsest dtype: a float32 result inherits the wobble of a bfloat16 step."""
-        dtypes = [t.dtype for t in self.joined if t.is_floating_point() or t.is_complex()]
+        dtypes = [d for d, _ in self.pieces.values() if d.is_floating_point or d.is_complex]
         return max((TOLERANCE.get(dtype, _EIGHT_BIT_TOLERANCE) for dtype in dtypes), default=0.0)
-
-    def is_identical(self, other: Samples) -> bool:
-        return self.layout == other.layout and all(map(same_values, self.joined, other.joined))
-
-    def _by_key(self) -> dict[int, Tensor]:
-        return {
-            key: piece
-            for layout, joined in zip(self.layout, self.joined, strict=True)
-            for key, piece in zip(layout[::2], joined.split(layout[1::2]), strict=True)
-        }
 
     def first_difference(self, other: Samples, tolerance: float) -> Difference | None:
         """Compare the keys that both have. Both must be on the CPU."""
-        ours, theirs = self._by_key(), other._by_key()
+        ours, theirs = (
+            {key: as_tensor(piece) for key, piece in side.pieces.items()} for side in (self, other)
+        )
         sizes = sorted(_magnitude(piece) for piece in ours.values())
         floor = _NOISE_FLOOR * sizes[len(sizes) // 2] if sizes and tolerance else 0.0
         for key in sorted(ours.keys() & theirs.keys()):
             if description := describe_difference(ours[key], theirs[key], tolerance, floor):
                 return Difference(key, description)
         return None
+
+
+def _batches(found: dict[int, Found]) -> Sequence[_Batch]:
+    """One for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    for key, piece in found.items():
+        if isinstance(piece, Tensor):
+            groups.setdefault((piece.device, piece.dtype), {})[key] = piece
+    with _torch.bare_kernels():
+        return [
+            _Batch(list(group), [p.nbytes for p in group.values()], torch.cat([*group.values()]))
+            for group in groups.values()
+        ]
+
+
+def as_tensor(piece: Piece) -> Tensor:
+    dtype, raw = piece
+    if not raw:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(raw), dtype=dtype)
 
 
 def _widen(piece: Tensor) -> Tensor:
@@ -126,13 +143,15 @@ def describe_difference(a: Tensor, b: Tensor, tolerance: float, floor: float = 0
 
 def move_to_cpu(many: list[Samples]) -> None:
     """Bring samples to the CPU with one transfer, and so one synchronisation, a device."""
-    places: dict[torch.device, list[tuple[Samples, int]]] = {}
+    places: dict[torch.device, list[tuple[Samples, _Batch]]] = {}
     for samples in dict.fromkeys(many):
-        for index, tensor in enumerate(samples.joined):
-            if not tensor.is_cpu:
-                places.setdefault(tensor.device, []).append((samples, index))
+        for batch in samples.batches:
+            places.setdefault(batch.joined.device, []).append((samples, batch))
     for group in places.values():
-        raw = [samples.joined[index].view(torch.uint8) for samples, index in group]
-        parts = torch.cat(raw).cpu().split([tensor.numel() for tensor in raw])
-        for (samples, index), part in zip(group, parts, strict=True):
-            samples.joined[index] = part.clone().view(samples.joined[index].dtype)
+        joined = torch.cat([batch.joined.view(torch.uint8) for _, batch in group])
+        stream = io.BytesIO(bytes_of(joined))
+        for samples, batch in group:
+            for key, size in zip(batch.keys, batch.sizes, strict=True):
+                samples.pieces[key] = batch.joined.dtype, stream.read(size)
+    for samples in many:
+        samples.batches = ()

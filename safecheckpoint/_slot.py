@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -13,34 +13,39 @@ from torch import Tensor
 from . import _torch
 from ._tensors import readable, version_witness
 
-Metadata = tuple[Any, ...]
+Metadata = tuple[torch.dtype, torch.device, Sequence[Any]]
 
 # A tensor that only the backward reads has no witness. One this small is cheaper to keep.
 _TINY_BYTES = 32
 
 
 def metadata_of(tensor: Tensor) -> Metadata:
-    # A plain tuple of plain values, which the cycle collector soon stops visiting.
     if not tensor.is_nested:
-        return (tensor.dtype, tensor.device, *tensor.shape)
+        return tensor.dtype, tensor.device, tensor.shape
     # A jagged size is a new symbol in each pass.
-    return (tensor.dtype, tensor.device, tensor.size(0), f"jagged in {tensor.dim()} dimensions")
+    return tensor.dtype, tensor.device, (tensor.size(0), f"jagged in {tensor.dim()} dimensions")
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(metadata: Metadata) -> Metadata:
+    """One object for equal values, so that the cycle collector has fewer to visit."""
+    return metadata
 
 
 def describe(metadata: Metadata) -> str:
-    dtype, device, *shape = metadata
-    return f"shape {shape}, {dtype}, on {device}"
+    dtype, device, shape = metadata
+    return f"shape {list(shape)}, {dtype}, on {device}"
 
 
 class Slot:
     __slots__ = (
-        "__weakref__", "anchor", "counter", "index", "is_parameter", "metadata", "piece",
+        "__weakref__", "anchor", "counter", "index", "is_parameter", "metadata",
         "producer", "region", "saver", "stand_in", "tensor", "version",
     )  # fmt: skip
 
     def __init__(self, region: Any, index: int, tensor: Tensor, lasting: Container[int]) -> None:
         self.region, self.index = region, index
-        self.metadata = metadata_of(tensor)
+        self.metadata = _shared(metadata_of(tensor))
         self.version = _torch.version_of(tensor)
         if (owner := _torch.base_of(tensor)) is None:
             owner = tensor
@@ -51,25 +56,23 @@ class Slot:
         # there are no values to compare.
         self.anchor = self.counter if self.is_parameter or id(owner) in lasting else None
         # Sequence numbers of the graph nodes that saved the tensor and that computed it. The
-        # second is None if it is not differentiable, and -1 for a leaf.
+        # second is -1 for a leaf, and None for a parameter and for what is not differentiable.
         saver = self.saver = _torch.next_sequence_number() - 1
         self.producer: int | None = None
         # Turns the recomputed tensor into the one that the backward gets, where they differ.
         self.stand_in = _with_offsets_of(tensor) if type(tensor) is not Tensor else None
-        if tensor.requires_grad:
+        if tensor.requires_grad and not self.is_parameter:
             node = tensor.grad_fn
             self.producer = -1 if node is None else _torch.sequence_number(node)
             if self.producer >= saver or isinstance(node, _torch.PythonNode):
                 tensor = tensor.detach()  # a node that held its own output would never be freed
         self.tensor: Tensor | None = tensor
-        # Its sample, if it was released as soon as it was saved.
-        self.piece: Tensor | None = None
 
     def current_version(self) -> int:
         counter = self.tensor
-        if counter is None and self.counter is not None:
-            counter = self.counter()
-        return self.version if counter is None else _torch.version_of(counter)
+        if counter is None and (self.counter is None or (counter := self.counter()) is None):
+            return self.version
+        return _torch.version_of(counter)
 
     def watch_version(self) -> None:
         """Go on counting in-place changes after the tensor itself has been freed."""

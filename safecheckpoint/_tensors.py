@@ -7,8 +7,6 @@ whose storage has been freed. Reading that last kind is a segmentation fault, no
 from __future__ import annotations
 
 import collections
-import functools
-import math
 from typing import Any
 
 import torch
@@ -16,7 +14,6 @@ from torch import Tensor, nn
 
 from . import _torch
 
-SAMPLE_SIZE = 64
 _MAX_SEARCH = 1024
 _NO_TENSORS = (nn.Module, type, type(torch), type(lambda: None))
 
@@ -36,67 +33,6 @@ def readable(tensor: Tensor) -> Tensor | None:
         return tensor if tensor.untyped_storage().nbytes() and not tensor.is_quantized else None
     except RuntimeError:  # some backends have no storage
         return None
-
-
-def pick(tensor: Tensor) -> Tensor | None:
-    """Up to SAMPLE_SIZE evenly spread elements, whatever the strides. The result may be a view."""
-    if type(tensor) is Tensor and not tensor.is_meta:
-        try:  # the usual case, at once: as_strided refuses what is not dense, and freed storage
-            if tensor.is_contiguous():
-                return tensor.as_strided(*_spread(tensor.numel()))
-        except RuntimeError:
-            pass
-    data = readable(tensor)
-    if data is None:
-        return None
-    (count,), (step,) = _spread(data.numel())
-    if data.is_contiguous():
-        return data.as_strided((count,), (step,))
-    try:
-        return data.take(_positions(count, step, data.device))
-    except RuntimeError:  # take() lacks the 8-bit floats
-        return data.contiguous().as_strided((count,), (step,))
-
-
-@functools.lru_cache(maxsize=1024)
-def _spread(length: int) -> tuple[tuple[int], tuple[int]]:
-    """The size and the stride of a sample."""
-    if length <= SAMPLE_SIZE:
-        return (length,), (1,)
-    # A step that shared a factor with the shape would meet the same few columns again and again.
-    step = -(-length // SAMPLE_SIZE)
-    while math.gcd(step, length) != 1:
-        step += 1
-    return ((length - 1) // step + 1,), (step,)
-
-
-@functools.lru_cache(maxsize=1024)
-def _cpu_positions(count: int, step: int) -> Tensor:
-    return torch.arange(0, count * step, step, device="cpu")
-
-
-def _positions(count: int, step: int, device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return _cpu_positions(count, step)
-    # Not cached: another stream could read it before the one that fills it has run.
-    return torch.arange(0, count * step, step, device=device)
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def same_values(first: Tensor, second: Tensor) -> bool:
-    """Equality that holds for NaN too. It would synchronise an accelerator."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if first.element_size() > 1:
-        if torch.equal(first, second):
-            return True
-        if torch.equal(first, first):  # no NaN
-            return False
-    return torch.equal(as_bytes(first), as_bytes(second))
 
 
 def owner_of(tensor: Tensor) -> Tensor:

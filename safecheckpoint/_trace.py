@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from . import _torch
+from ._elements import pick
 from ._errors import user_line
-from ._samples import TOLERANCE, describe_difference, digest
-from ._tensors import pick
+from ._samples import TOLERANCE, as_tensor, describe_difference, digest
 
 _CONTEXT = 3
 # Hooks detach, and autocast caches its casts, so these run a different number of times by right.
@@ -46,14 +46,17 @@ class _Recorder(_torch.TorchDispatchMode):
         if not name.startswith(_IGNORED):
             # Later results are often workspaces, and empty() has no values to compare.
             first = output[0] if isinstance(output, (tuple, list)) and output else output
-            result = None
+            has_values = isinstance(first, Tensor) and "empty" not in name
             with _torch.unobserved():
-                if isinstance(first, Tensor) and "empty" not in name:
-                    piece = digest(first) if self.exact else pick(first)
-                    result = None if piece is None else piece.clone().cpu()
+                result = self._sample(first) if has_values else None
                 call = f"{name}({', '.join(map(_describe, args))})"
             self.operators.append(_Operator(call, "{}:{}".format(*user_line()), result))
         return output
+
+    def _sample(self, tensor: Tensor) -> Tensor | None:
+        if self.exact:
+            return None if (piece := digest(tensor)) is None else as_tensor(piece)
+        return None if (elements := pick(tensor)) is None else elements.clone().cpu()
 
 
 class Trace:

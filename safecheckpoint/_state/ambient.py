@@ -8,6 +8,7 @@ default device is one. Dispatch modes are not among them: re-entering one would 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import torch
 from .. import _torch
 from .base import Replay, State
 from .reach import Reach
+
+_call = getattr(operator, "call", lambda function: function())  # Python 3.11
 
 
 class _Table(NamedTuple):
@@ -45,9 +48,9 @@ class Ambient(State):
         self.table, self.values, self.modes = table, values, modes
 
     @classmethod
-    def now(cls) -> Ambient:
-        table = _table(_torch.accelerator_type())
-        values = [get() for get in table.getters]
+    def now(cls, table: _Table | None = None) -> Ambient:
+        table = table or _table(_torch.accelerator_type())
+        values = list(map(_call, table.getters))
         if _torch.count_function_modes():
             return cls(table, values, _torch.function_modes())
         # Most regions see the same settings, and share one record.
@@ -61,7 +64,7 @@ class Ambient(State):
         return (cls.now(),)
 
     def rewind(self, replay: Replay) -> None:
-        today = Ambient.now()
+        today = Ambient.now(self.table)
         replay.restores.append((Ambient.leave, today))
         torch.autocast_increment_nesting()
         if today is not self and (names := self.apply()):
@@ -80,7 +83,7 @@ class Ambient(State):
 
     def leave(self) -> None:
         """Come back to these settings, from a stretch that counted as an autocast block."""
-        if Ambient.now() is not self:
+        if Ambient.now(self.table) is not self:
             self.apply()
         # Casts are cached until the outermost block ends.
         if torch.autocast_decrement_nesting() == 0:

@@ -47,16 +47,22 @@ class ContextVariables(State):
 
     def rewind(self, replay: Replay) -> None:
         # The recompute runs in a context of its own, so there is nothing to restore.
+        context = contextvars.copy_context()
+        if context or self.values:
+            context = self._rewound(context, replay)
+        run: Any = context.run
+        replay.run = functools.partial(run, replay.run)
+
+    def _rewound(self, today: contextvars.Context, replay: Replay) -> contextvars.Context:
         context = contextvars.Context()
-        for variable, value in contextvars.copy_context().items():
+        for variable, value in today.items():
             if self.values.get(variable, MISSING) is value or self._keeps_todays(variable, value):
                 context.run(variable.set, value)
         for variable, value in self.values.items():
             if value is not MISSING and context.get(variable, MISSING) is not value:
                 context.run(variable.set, value)
                 replay.rewound.append(f"context variable {variable.name!r}")
-        run: Any = context.run
-        replay.run = functools.partial(run, replay.run)
+        return context
 
     def _keeps_todays(self, variable: contextvars.ContextVar[Any], value: Any) -> bool:
         return (

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
+from .._elements import bytes_of, same_values
 from .._errors import Obstacle
 from .._tensors import is_capturing
 from .base import Replay, State
@@ -35,13 +36,14 @@ class _CpuReader:
     """The state takes 5 KB, so regions between which nothing was drawn share one copy."""
 
     def __init__(self) -> None:
-        self._last: Callable[[], torch.Tensor | None] = lambda: None
+        self._last: tuple[bytes, Callable[[], torch.Tensor | None]] = (b"", lambda: None)
 
     def read(self) -> torch.Tensor:
-        state, last = torch.default_generator.get_state(), self._last()
-        if last is not None and torch.equal(state, last):
+        state, (last_contents, find_last) = torch.default_generator.get_state(), self._last
+        contents = bytes_of(state)
+        if contents == last_contents and (last := find_last()) is not None:
             return last
-        self._last = weakref.ref(state)
+        self._last = contents, weakref.ref(state)
         return state
 
 
@@ -132,7 +134,7 @@ def _same(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if isinstance(first, torch.Tensor):
-        return torch.equal(first, second)
+        return same_values(first, second)
     if isinstance(first, dict):
         return all(_same(first[key], second[key]) for key in first)
     if isinstance(first, tuple) and isinstance(first[0], str):  # numpy's, with an array in it

@@ -13,8 +13,9 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from .. import _torch
+from .._elements import pick, same_values
 from .._errors import Obstacle
-from .._tensors import pick, readable, same_values
+from .._tensors import readable
 from .base import Replay, State
 from .reach import Reach
 from .versions import Version

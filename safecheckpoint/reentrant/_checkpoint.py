@@ -20,7 +20,7 @@ from .._check import Check
 from .._checkpoint import call as call_on_hooks
 from .._errors import BACKWARD_INSIDE, Obstacle, Site
 from .._options import Options, require_callable
-from .._slot import metadata_of
+from .._slot import describe, metadata_of
 from .._state import TOO_MANY_MODULES, Reach, Replay, TooManyModules, capture, is_recomputing
 from .._state.frozen import thaw
 from .._tensors import tensors_in
@@ -197,7 +197,10 @@ class _Call:
     def _require_same_metadata(self, outputs: list[Tensor], causes: list[str]) -> None:
         now = list(map(metadata_of, outputs))
         if now != self.metadata:
-            problem = f"its outputs were {self.metadata} in the forward, but {now} when recomputed"
+            then, again = ("; ".join(map(describe, each)) for each in (self.metadata, now))
+            problem = (
+                f"its outputs had {then} in the forward, but {again or 'none'} when recomputed"
+            )
             raise self.check.error(problem, causes)
 
     def _require_no_other_input(self, outputs: Any, inputs: list[Tensor], first_node: int) -> None:
