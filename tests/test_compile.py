@@ -111,6 +111,28 @@ def test_a_compiled_module_that_is_switched_to_eval(call):
     assert_same(program, call)
 
 
+def test_a_compiled_write_to_a_buffer_is_refused_only_if_differentiable():
+    def program(ckpt, prepare=torch.Tensor.detach):
+        x = leaf()
+
+        def block(t):
+            total.add_(prepare(t).sum(0))
+            return t.sin()
+
+        try:
+            out = ckpt(torch.compile(block, backend="aot_eager"), x)
+            (out.sum() + total.sum()).backward()
+        finally:
+            torch._dynamo.reset()
+        return x.grad
+
+    total = torch.zeros(8)
+    assert_same(program, safecheckpoint.reentrant.checkpoint)
+    with pytest.raises(safecheckpoint.CheckpointError, match="differentiable values into total"):
+        program(safecheckpoint.reentrant.checkpoint, torch.cos)
+    assert not total.requires_grad
+
+
 def test_a_graph_break_inside_the_checkpoint_falls_back_to_our_engine(patched):
     def program(ckpt):
         net, x = torch.nn.BatchNorm1d(8), leaf()

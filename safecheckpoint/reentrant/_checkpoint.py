@@ -8,6 +8,7 @@ parameter once.
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -23,7 +24,7 @@ from .._options import Options, require_callable
 from .._slot import describe, metadata_of
 from .._state import TOO_MANY_MODULES, Reach, Replay, TooManyModules, capture, is_recomputing
 from .._state.frozen import thaw
-from .._tensors import tensors_in
+from .._tensors import owner_of, tensors_in
 from ._function import Function
 from ._node import SECOND_BACKWARD
 from ._reads import Reads, Substitute, is_differentiable, substituted
@@ -121,6 +122,9 @@ class _Call:
             key not in reach.tensors and not _torch.is_parameter(t) for key, t in others.items()
         )
         self.arguments = [reach.packed[id(tensor)] for tensor in arguments]
+        self.constants = [
+            (weakref.ref(t), name) for t, name in reach.tensors.values() if not t.requires_grad
+        ]
         self.others = [(tensor, _torch.version_of(tensor)) for tensor in others.values()]
         return [substituted(tensor) for tensor in (*arguments, *others.values())]
 
@@ -187,12 +191,23 @@ class _Call:
         with torch.enable_grad(), Substitute(cut) if cut else nullcontext():
             returned = tensors_in(replay.function(*replay.args, **replay.kwargs))
         with _torch.unobserved():
+            self._require_no_differentiable_write(first_node)
             outputs = [returned[place] for place in self.positions if place < len(returned)]
             if self.check.level != "none" or len(outputs) < len(self.positions):
                 self._require_same_metadata(outputs, replay.causes)
             _backward.enforce(self.check.verdict({}, outputs, replay.causes))
             self._require_no_other_input(outputs, inputs, first_node)
         return outputs, inputs, replay.rewound
+
+    def _require_no_differentiable_write(self, first_node: int) -> None:
+        """In compiled code the forward cannot see one. The recompute's graph shows it."""
+        written = None
+        for reference, name in self.constants:
+            if (tensor := reference()) is not None and _is_made_since(tensor.grad_fn, first_node):
+                owner_of(tensor).detach_()
+                written = name
+        if written is not None:
+            raise self.site.error("a gradient would be lost", *_differentiable_write(written))
 
     def _require_same_metadata(self, outputs: list[Tensor], causes: list[str]) -> None:
         now = list(map(metadata_of, outputs))
@@ -232,11 +247,15 @@ def _obstacle_in(reads: Reads, reach: Reach) -> Obstacle | None:
         return BACKWARD_INSIDE
     for key, (_, name) in reach.tensors.items():
         if key in reads.results:
-            return Obstacle(
-                f"it wrote differentiable values into {name} in place",
-                "detach them first, or return a new tensor",
-            )
+            return _differentiable_write(name)
     return None
+
+
+def _differentiable_write(name: str) -> Obstacle:
+    return Obstacle(
+        f"it wrote differentiable values into {name} in place",
+        "detach them first, or return a new tensor",
+    )
 
 
 def _is_made_since(node: Any, first_node: int) -> bool:

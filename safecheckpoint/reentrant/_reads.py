@@ -33,6 +33,10 @@ def _flat(values: Any) -> Iterator[Tensor]:
 
 
 def _cuts_graph(func: Any) -> bool:
+    # How a compiled graph writes to a buffer. Its detach() and no_grad are gone by now, so only
+    # the recompute can tell whether a gradient follows.
+    if func is torch.ops.aten.copy_.default:
+        return True
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         return getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES
