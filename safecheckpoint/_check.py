@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from . import _torch
+from ._elements import Found, sample_of
 from ._errors import USE_EXECUTOR, CheckpointError, Site
-from ._samples import TF32_TOLERANCE, TOLERANCE, Found, Samples, digest, sample_of
+from ._samples import TF32_TOLERANCE, TOLERANCE, Samples, digest
 from ._slot import Slot, describe
 from ._tensors import is_capturing, tensors_in
 
@@ -94,8 +95,10 @@ class Check:
         """For a tensor that is released as soon as it is saved."""
         if self.compares_values and slot.anchor is None and slot.producer is not None:
             piece = None if slot.tensor is None else self.piece_of(slot.tensor)
-            with _torch.bare_kernels():
-                self.early[slot.index] = piece.clone() if isinstance(piece, Tensor) else piece
+            if isinstance(piece, Tensor):  # a view would keep the whole tensor alive
+                with _torch.bare_kernels():
+                    piece = piece.clone()
+            self.early[slot.index] = piece
 
     def sample(self, slots: list[Slot]) -> None:
         """Just before the tensors are released."""

@@ -18,9 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _torch
 from ._tensors import readable
 
 SAMPLE_SIZE = 64
+
+# Values on the CPU. As bytes they are cheap to hold and to compare, and NaN equals NaN.
+Piece = tuple[torch.dtype, bytes]
+# What sampling gives: a tensor on an accelerator, and None where there are no values to read.
+Found = Piece | Tensor | None
 
 _WORDS: dict[int, Any] = {
     1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64,
@@ -32,6 +38,15 @@ _ARRAYS = {
     for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64,
                   torch.int32, torch.uint8, torch.bool)
 }  # fmt: skip
+
+
+def sample_of(tensor: Tensor) -> Found:
+    """A few elements. If they come as a tensor, that may be a view."""
+    if (raw := pick_bytes(tensor)) is not None:
+        return tensor.dtype, raw
+    with _torch.bare_kernels():
+        piece = pick(tensor)
+        return (piece.dtype, bytes_of(piece)) if piece is not None and piece.is_cpu else piece
 
 
 def pick(tensor: Tensor) -> Tensor | None:

@@ -11,13 +11,8 @@ import torch
 from torch import Tensor
 
 from . import _torch
-from ._elements import bytes_of, pick, pick_bytes
+from ._elements import Found, Piece, bytes_of
 from ._tensors import readable
-
-# Values on the CPU. As bytes they are cheap to hold and to compare, and NaN equals NaN.
-Piece = tuple[torch.dtype, bytes]
-# What sampling gives: a tensor on an accelerator, and None where there are no values to read.
-Found = Piece | Tensor | None
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
 # the last digit, and later operators magnify that.
@@ -35,15 +30,6 @@ _EIGHT_BIT_TOLERANCE = 0.25
 # A tensor that is all rounding error, such as the difference of two equal sums, is measured
 # against this share of the region's typical magnitude instead of its own.
 _NOISE_FLOOR = 2e-6
-
-
-def sample_of(tensor: Tensor) -> Found:
-    """A few elements. If they come as a tensor, that may be a view."""
-    if (raw := pick_bytes(tensor)) is not None:
-        return tensor.dtype, raw
-    with _torch.bare_kernels():
-        piece = pick(tensor)
-        return (piece.dtype, bytes_of(piece)) if piece is not None and piece.is_cpu else piece
 
 
 def digest(tensor: Tensor) -> Piece | None:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from .. import _torch
-from .._elements import pick, same_values
+from .._elements import Piece, same_values, sample_of
 from .._errors import Obstacle
 from .._tensors import readable
 from .base import Replay, State
@@ -35,15 +35,15 @@ class Fingerprint:
         self.tensor, self.shape = tensor, tensor.shape
         self.sample = self._read()
 
-    def _read(self) -> Tensor | None:
-        sample = pick(self.tensor.detach()) if self.tensor.is_cpu else None
-        return None if sample is None else sample.clone()
+    def _read(self) -> Piece | None:
+        sample = sample_of(self.tensor.detach()) if self.tensor.is_cpu else None
+        return sample if isinstance(sample, tuple) else None
 
     def has_changed(self) -> bool:
         if self.sample is None or self.tensor.shape != self.shape:
             return False
         now = self._read()
-        return now is not None and not same_values(now, self.sample)
+        return now is not None and now != self.sample
 
 
 class _Copy:

@@ -132,13 +132,12 @@ class _Call:
         self, returned: list[Tensor], sources: list[Tensor], reach: Reach, reads: Reads
     ) -> None:
         """A node takes over the tensors that its forward returns, whatever container holds them."""
-        known = reach.tensors
         outputs = {
             id(tensor): (position, tensor)
             for position, tensor in enumerate(returned)
             if (tensor.is_floating_point() or tensor.is_complex())
             and not is_differentiable(tensor)
-            and id(tensor) not in known
+            and id(tensor) not in reach.tensors
         }
         self.positions = [position for position, _ in outputs.values()]
         tensors = [tensor for _, tensor in outputs.values()]
