@@ -1,6 +1,10 @@
-"""Activation checkpointing that gives what the plain call gives, or says loudly why it cannot."""
+"""Activation checkpointing that gives what the plain call gives, or says loudly why it cannot.
 
-import sys as _sys
+The public names load on first use, so that the command line can start without importing torch.
+"""
+
+import importlib as _importlib
+import typing as _typing
 
 __version__ = "0.1.0"
 
@@ -33,15 +37,24 @@ __all__ = [
     "unpatch",
 ]
 
+# The module that defines each of our own names. The other names are torch's, passed on unchanged.
+_HOMES = {
+    "CheckpointError": "._base.errors",
+    "CheckpointFunction": "._checkpoint",
+    "CheckpointWarning": "._base.errors",
+    "GraphExecGroup": "._torch.stock",
+    "ReentrantDepthError": "._base.errors",
+    "budget": "._saved.budget",
+    "checkpoint": "._checkpoint",
+    "checkpoint_sequential": "._checkpoint",
+    "is_patched": "._patch",
+    "is_recomputing": "._state",
+    "patch": "._patch",
+    "report": "._report",
+    "unpatch": "._patch",
+}
 
-def _is_only_launching() -> bool:
-    """``python -m safecheckpoint`` starts another interpreter, so it has no use for torch."""
-    if getattr(_sys, "argv", [])[:1] != ["-m"] or len(_sys.orig_argv) <= len(_sys.argv):
-        return False
-    return _sys.orig_argv[-len(_sys.argv)] in (__name__, f"-m{__name__}")
-
-
-if not _is_only_launching():
+if _typing.TYPE_CHECKING:
     from torch.utils.checkpoint import (
         SAC_IGNORED_OPS,
         CheckpointPolicy,
@@ -58,10 +71,23 @@ if not _is_only_launching():
     )
 
     from . import reentrant
-    from ._budget import budget
+    from ._base.errors import CheckpointError, CheckpointWarning, ReentrantDepthError
     from ._checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
-    from ._errors import CheckpointError, CheckpointWarning, ReentrantDepthError
-    from ._patch import is_patched, patch, unpatch
+    from ._patch.switch import is_patched, patch, unpatch
     from ._report import report
+    from ._saved.budget import budget
     from ._state import is_recomputing
-    from ._torch import GraphExecGroup
+    from ._torch.stock import GraphExecGroup
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "reentrant":
+            return _importlib.import_module(".reentrant", __name__)
+        home = _importlib.import_module(_HOMES.get(name, "torch.utils.checkpoint"), __name__)
+        value = globals()[name] = getattr(home, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -13,10 +13,10 @@ import subprocess
 import sys
 
 from . import __version__
-from ._sizes import parse_size
+from ._base.sizes import parse_size
 
 _USAGE = "python -m safecheckpoint run [--report] [--budget SIZE] (script.py | -m module) [args]"
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_cli", "startup")
 
 
 def _size(text: str) -> int:

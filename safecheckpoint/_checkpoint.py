@@ -12,11 +12,9 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.utils.checkpoint import noop_context_fn
 
-from . import _report, _torch
-from ._errors import Obstacle, Site, warn_kept
 from ._options import OPTION_NAMES, ContextFn, Options, require_callable
-from ._region import Region
-from ._state import TOO_MANY_MODULES, TooManyModules, is_recomputing
+from ._region import run_region
+from ._torch.compiler import is_tracing
 
 
 def checkpoint(
@@ -62,9 +60,9 @@ def checkpoint(
 
 
 def call(function: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> Any:
-    if _torch.is_tracing():
+    if is_tracing():
         return _hand_to_torch(function, args, kwargs, settings)
-    return _run(function, args, kwargs, settings)
+    return run_region(function, args, kwargs, settings)
 
 
 def _hand_to_torch(function: Any, args: Any, kwargs: Any, settings: dict[str, Any]) -> Any:
@@ -75,33 +73,6 @@ def _hand_to_torch(function: Any, args: Any, kwargs: Any, settings: dict[str, An
         # A fresh partial, because dynamo refuses a function that it has only passed along.
         options["context_fn"] = functools.partial(context_fn)
     return torch.utils.checkpoint.checkpoint(function, *args, **options, **kwargs)
-
-
-@_torch.never_compiled
-def _run(function: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> Any:
-    region = open_region(function, args, kwargs, Options(**settings))
-    return function(*args, **kwargs) if region is None else region.run(function, args, kwargs)
-
-
-def open_region(
-    function: Any, args: Any, kwargs: dict[str, Any], options: Options
-) -> Region | None:
-    """The region for a call, or None where the call must run as it is."""
-    require_callable(function)
-    if not torch.is_grad_enabled():
-        return None
-    site = Site.of_call(function)
-    if transform := _torch.active_transform():
-        obstacle = Obstacle(f"{transform} is active around it", "checkpoint outside of that")
-    else:
-        try:
-            return Region(function, args, kwargs, options, site)
-        except TooManyModules:
-            obstacle = TOO_MANY_MODULES
-    if not is_recomputing() and (row := _report.row_for(site)):
-        row.count_kept(0, obstacle.cause)
-    warn_kept(site, obstacle)
-    return None
 
 
 def _decorator(settings: dict[str, Any], unexpected: dict[str, Any]) -> Callable[..., Any]:

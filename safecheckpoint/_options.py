@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.checkpoint import noop_context_fn
 
-from . import _torch
+from ._torch.stock import debug_setting, early_stop_setting
 
 ContextFn = Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]]
 LEVELS = ("default", "metadata", "exact", "none")
@@ -26,11 +26,13 @@ class Options:
         self,
         preserve_rng_state: bool = True,
         context_fn: ContextFn | None = None,
-        determinism_check: str = "default",
+        determinism_check: str | None = None,
         debug: bool = False,
         early_stop: bool = True,
         respect_saved_tensors_hooks: bool | None = None,
     ) -> None:
+        if determinism_check is None:
+            determinism_check = "default"
         if determinism_check not in LEVELS:
             raise ValueError(
                 f"determinism_check must be one of {', '.join(map(repr, LEVELS))}, "
@@ -45,8 +47,8 @@ class Options:
         self.preserve_rng_state = preserve_rng_state
         self.context_fn = None if context_fn is noop_context_fn else context_fn
         self.level = determinism_check
-        self.debug = _torch.debug_setting(debug)
-        self.early_stop = _torch.early_stop_setting(early_stop)
+        self.debug = debug_setting(debug)
+        self.early_stop = early_stop_setting(early_stop)
         self.respect_saved_tensors_hooks = respect_saved_tensors_hooks
 
     def make_contexts(self) -> tuple[Any, Any]:

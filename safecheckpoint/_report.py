@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import threading
 
-from ._errors import Site
-from ._scope import Scope
-from ._sizes import format_size
+from ._base.errors import Site
+from ._base.scope import Scope
+from ._base.sizes import format_size
 
 _MAX_NAMES = 32  # remembered for a row
 _SHOWN_NAMES = 4

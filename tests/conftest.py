@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import safecheckpoint
-from safecheckpoint import _errors
+from safecheckpoint._base import errors as _errors
 
 pytest.register_assert_rewrite("helpers")
 torch.set_num_threads(1)

@@ -16,8 +16,10 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import safecheckpoint
-from safecheckpoint import CheckpointWarning, _torch, checkpoint
+from safecheckpoint import CheckpointWarning, checkpoint
 from safecheckpoint._options import OPTION_NAMES
+from safecheckpoint._torch import engine, modes
+from safecheckpoint._torch.hooks import hooks_are_active
 
 ROOT = Path(__file__).parent.parent
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
@@ -50,10 +52,10 @@ def ambient_state():
         torch.get_default_dtype(),
         torch.is_autocast_enabled("cpu"),
         torch.backends.cuda.flash_sdp_enabled(),
-        _torch.is_multithreading_enabled(),
-        _torch.function_modes(),
-        _torch.dispatch_modes(),
-        _torch.hooks_are_active(),
+        engine.is_multithreading_enabled(),
+        modes.function_modes(),
+        modes.dispatch_modes(),
+        hooks_are_active(),
         safecheckpoint.is_patched(),
         safecheckpoint.is_recomputing(),
     )

@@ -28,7 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import safecheckpoint
-from safecheckpoint import _torch
+from safecheckpoint._torch.distributed import collectives_started
 
 
 class Stack(nn.Module):
@@ -178,9 +178,9 @@ def tensor_parallel():
 def the_check_starts_no_collective():
     def collectives(level):
         model = parallel_stack(functools.partial(checkpoint, determinism_check=level))
-        before = _torch.collectives_started()
+        before = collectives_started()
         train_parallel(model)
-        return _torch.collectives_started() - before
+        return collectives_started() - before
 
     assert collectives("default") == collectives("none") > 0
 

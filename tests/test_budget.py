@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks.measure import tensor_memory
 from safecheckpoint import budget, checkpoint, is_recomputing, report
-from safecheckpoint._sizes import parse_size
+from safecheckpoint._base.sizes import parse_size
 
 UNIT = 64 * 64 * 4
 

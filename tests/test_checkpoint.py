@@ -447,11 +447,12 @@ def test_a_first_call_imports_nothing():
     """torch's spends about two seconds importing dynamo."""
     assert (
         run_code("""
-        import sys, torch, safecheckpoint
+        import sys, torch
+        from safecheckpoint import checkpoint
         net, x = torch.nn.Linear(2, 2), torch.ones(2, requires_grad=True)
         net(x).sum().backward()
         before = set(sys.modules)
-        safecheckpoint.checkpoint(net, x).sum().backward()
+        checkpoint(net, x).sum().backward()
         print(sorted(set(sys.modules) - before), "torch._dynamo" in sys.modules)
         """)
         == "[] False"

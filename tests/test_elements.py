@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import run_code
 
-from safecheckpoint._elements import SAMPLE_SIZE, bytes_of, pick, pick_bytes, same_values
+from safecheckpoint._base.elements import SAMPLE_SIZE, bytes_of, pick, pick_bytes, same_values
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 
@@ -53,7 +53,7 @@ def test_equality_is_bit_for_bit():
 def test_tensors_without_plain_memory_are_not_read():
     printed = run_code("""
         import torch
-        from safecheckpoint._elements import pick_bytes
+        from safecheckpoint._base.elements import pick_bytes
 
         freed = torch.ones(1000, 1000)
         views = [freed, freed[500:], freed.t()]
@@ -74,7 +74,7 @@ def test_tensors_without_plain_memory_are_not_read():
 def test_nothing_is_read_past_the_end_of_a_storage():
     printed = run_code("""
         import torch
-        from safecheckpoint._elements import bytes_of, pick_bytes
+        from safecheckpoint._base.elements import bytes_of, pick_bytes
 
         shrunk = torch.ones(1000, 1000)
         transposed = shrunk.t()

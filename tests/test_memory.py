@@ -14,7 +14,7 @@ from torch import nn
 from benchmarks import workloads
 from benchmarks.measure import tensor_memory
 from safecheckpoint import checkpoint, reentrant
-from safecheckpoint._region import Region
+from safecheckpoint._region.forward import Region
 
 stock = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 

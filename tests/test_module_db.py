@@ -8,7 +8,7 @@ import torch
 from helpers import bits, plain, recomputes, seed
 
 import safecheckpoint
-from safecheckpoint._tensors import tensors_in
+from safecheckpoint._base.tensors import tensors_in
 
 with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
     warnings.simplefilter("ignore")

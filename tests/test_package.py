@@ -44,7 +44,7 @@ def test_it_installs_and_works_outside_the_checkout(source, tmp_path):
 
 def test_private_torch_names_live_in_one_module():
     """No private attribute is read elsewhere, but for our own and two of other libraries'."""
-    trees = {path: ast.parse(path.read_text()) for path in SOURCES if path.name != "_torch.py"}
+    trees = {path: ast.parse(path.read_text()) for path in SOURCES if "_torch" not in path.parts}
     nodes = [node for tree in trees.values() for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}

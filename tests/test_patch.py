@@ -18,7 +18,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.utils.checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
 
 import safecheckpoint
-from safecheckpoint import CheckpointError, _torch, is_patched, patch, unpatch
+from safecheckpoint import CheckpointError, is_patched, patch, unpatch
+from safecheckpoint._torch.entry_points import GENERATORS, HAS_DECORATOR_FORM
 
 BOUND_EARLY = {
     "from-import": checkpoint,
@@ -48,7 +49,7 @@ def test_the_decorator_form(patched):
     assert_same(train, lambda net, x: checkpoint(use_reentrant=False)(net)(x))
 
 
-@pytest.mark.skipif(not _torch.HAS_DECORATOR_FORM, reason="torch has no decorator form")
+@pytest.mark.skipif(not HAS_DECORATOR_FORM, reason="torch has no decorator form")
 def test_a_function_decorated_before_the_patch():
     decorated = checkpoint(use_reentrant=False)(plain)
     with patch():
@@ -165,8 +166,8 @@ def with_a_new_option(fn, preserve_rng_state=True, offload=False, *args, **kwarg
     ("name", "value", "message"),
     [
         ("checkpoint", plain, "not the wrapper"),
-        (_torch.GENERATORS[0], None, "missing"),
-        (_torch.GENERATORS[0], with_a_new_option, r"new parameters \(offload\)"),
+        (GENERATORS[0], None, "missing"),
+        (GENERATORS[0], with_a_new_option, r"new parameters \(offload\)"),
     ],
 )
 def test_an_unknown_torch_is_left_alone(name, value, message, monkeypatch):

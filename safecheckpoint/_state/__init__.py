@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._errors import Obstacle, Site, add_note
+from .._base.errors import Obstacle, Site, add_note
+from .._torch.engine import is_multithreading_enabled, set_multithreading_enabled
+from .._torch.modes import torch_function_switch, unobserved
+from .._torch.modules import has_cleanup_hooks
 from .ambient import Ambient
 from .arguments import Arguments
 from .arrays import Arrays
@@ -30,6 +32,7 @@ from .versions import InputChanged, Version
 
 __all__ = [
     "TOO_MANY_MODULES",
+    "Ambient",
     "Reach",
     "Replay",
     "Snapshot",
@@ -98,7 +101,7 @@ class Snapshot:
         return None
 
     def has_cleanup_hooks(self) -> bool:
-        return _torch.has_cleanup_hooks([tree.modules for tree in self.trees])
+        return has_cleanup_hooks([tree.modules for tree in self.trees])
 
     def replay(self, run: Callable[[Replay], Any]) -> Any:
         """Call ``run`` with the state rewound, and restore today's whatever happens."""
@@ -108,7 +111,7 @@ class Snapshot:
         replay, was_recomputing = Replay(run, self.trees), _thread.recomputing
         with _turn:
             try:
-                with _torch.unobserved():
+                with unobserved():
                     for state in self.states:
                         state.rewind(replay)
                 _thread.recomputing = True
@@ -126,7 +129,7 @@ class Snapshot:
                 raise
             finally:
                 _thread.recomputing = was_recomputing
-                with _torch.unobserved():
+                with unobserved():
                     _restore(replay.restores)
 
 
@@ -139,8 +142,8 @@ def capture(
     detach: bool = False,
 ) -> tuple[Snapshot, Reach]:
     """Record a call's state. Drop the Reach after the forward: it holds the live objects."""
-    switch = _torch.torch_function_switch()
-    with _torch.unobserved():
+    switch = torch_function_switch()
+    with unobserved():
         reach = Reach(function, args, kwargs, preserve_rng_state, detach)
         return Snapshot(reach, site, switch), reach
 
@@ -148,12 +151,12 @@ def capture(
 def _run_in_turn(replay: Replay) -> Any:
     if replay.shared:
         # A backward call inside the region must not wait for a thread that waits for its turn.
-        was_enabled = _torch.is_multithreading_enabled()
+        was_enabled = is_multithreading_enabled()
         try:
-            _torch.set_multithreading_enabled(False)
+            set_multithreading_enabled(False)
             return replay.run(replay)
         finally:
-            _torch.set_multithreading_enabled(was_enabled)
+            set_multithreading_enabled(was_enabled)
     _turn.release()
     try:
         return replay.run(replay)

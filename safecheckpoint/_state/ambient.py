@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
+from .._torch.devices import accelerator_type, autocast_devices
+from .._torch.modes import count_function_modes, function_modes, set_function_modes
+from .._torch.settings import Setting, process_settings
 from .base import Replay, State
 from .reach import Reach
 
@@ -22,22 +24,22 @@ _call = getattr(operator, "call", lambda function: function())  # Python 3.11
 
 
 class _Table(NamedTuple):
-    settings: list[_torch.Setting]
+    settings: list[Setting]
     getters: list[Any]
 
 
 @functools.cache
 def _table(accelerator: str | None) -> _Table:
     """The settings, those of the thread first. Those have no name: torch rewinds them too."""
-    settings: list[_torch.Setting] = []
-    for device in _torch.autocast_devices():
+    settings: list[Setting] = []
+    for device in autocast_devices():
         for get, put in (
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
         ):
             settings.append(("", functools.partial(get, device), functools.partial(put, device)))
     settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
-    settings += _torch.process_settings()
+    settings += process_settings()
     return _Table(settings, [get for _, get, _ in settings])
 
 
@@ -49,10 +51,10 @@ class Ambient(State):
 
     @classmethod
     def now(cls, table: _Table | None = None) -> Ambient:
-        table = table or _table(_torch.accelerator_type())
+        table = table or _table(accelerator_type())
         values = list(map(_call, table.getters))
-        if _torch.count_function_modes():
-            return cls(table, values, _torch.function_modes())
+        if count_function_modes():
+            return cls(table, values, function_modes())
         # Most regions see the same settings, and share one record.
         usual = _usual[0]
         if values != usual.values:
@@ -77,8 +79,8 @@ class Ambient(State):
             if value is not None and get() != value:
                 put(value)
                 changed += [name] if name else []
-        if self.modes or _torch.count_function_modes():
-            _torch.set_function_modes(self.modes)
+        if self.modes or count_function_modes():
+            set_function_modes(self.modes)
         return changed
 
     def leave(self) -> None:

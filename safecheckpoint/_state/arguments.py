@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence, Sized
 
-from .._errors import Obstacle
+from .._base.errors import Obstacle
 from .base import Replay, State
 from .reach import MAX_ITEMS, Reach
 

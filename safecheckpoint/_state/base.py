@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .._errors import Obstacle
+from .._base.errors import Obstacle
 
 if TYPE_CHECKING:
     from .reach import Reach

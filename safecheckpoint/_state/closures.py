@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _torch
-from .._tensors import has_graph, owner_of, tensors_in
+from .._base.tensors import has_graph, owner_of, tensors_in
+from .._torch.engine import next_sequence_number, sequence_number
 from .base import Replay, State
 from .frozen import MISSING, FrozenTensor, thaw
 from .reach import Reach
@@ -24,7 +24,7 @@ class Closures(State):
     __slots__ = ("cells", "first_node")
 
     def __init__(self, reach: Reach) -> None:
-        self.first_node = _torch.next_sequence_number()
+        self.first_node = next_sequence_number()
         self.cells = [
             (name, cell, cell.cell_contents)
             for name, cell in reach.cells
@@ -45,7 +45,7 @@ class Closures(State):
     def _collects_outputs(self, value: Any) -> bool:
         """Holding a list of this region's results would close a cycle through the graph."""
         return isinstance(value, (list, dict)) and any(
-            _torch.sequence_number(owner.grad_fn) >= self.first_node
+            sequence_number(owner.grad_fn) >= self.first_node
             for owner in map(owner_of, tensors_in(value))
             if owner.grad_fn is not None
         )

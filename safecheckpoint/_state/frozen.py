@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._tensors import has_graph, readable
+from .._base.tensors import has_graph, readable
+from .._torch.tensors import is_wrapper
 from .base import Replay
 
 MISSING: Any = object()
@@ -66,7 +66,7 @@ class FrozenTensor(Frozen):
         self.kind = type(tensor)
         self.requires_grad = tensor.requires_grad
         self.is_leaf = not has_graph(tensor)
-        self.attributes = {} if _torch.is_wrapper(tensor) else vars(tensor).copy()
+        self.attributes = {} if is_wrapper(tensor) else vars(tensor).copy()
         # When set, and alive, the original is used instead.
         self.original: Callable[[], Tensor | None] | None = None
 

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .. import _torch
+from .._torch.modules import hook_tables
+from .._torch.tensors import tensor_hooks
 from .base import Replay, State
 from .reach import Reach
 from .tree import ModuleTree
@@ -41,9 +42,9 @@ def _remove_new(since: tuple[int, Sequence[ModuleTree], list[Tensor]]) -> None:
     if RemovableHandle.next_id == first_id:
         return
     tensors = tensors + [tensor for tree in trees for tensor in tree.parameters]
-    tables = [table for tensor in tensors if (table := _torch.tensor_hooks(tensor))]
+    tables = [table for tensor in tensors if (table := tensor_hooks(tensor))]
     for tree in trees:
-        tables += [table for module in tree.modules for table in _torch.hook_tables(module)]
+        tables += [table for module in tree.modules for table in hook_tables(module)]
     for table in tables:
         for key in [key for key in table if isinstance(key, int) and key >= first_id]:
             del table[key]

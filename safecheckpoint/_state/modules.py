@@ -14,9 +14,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _torch
-from .._errors import Obstacle
-from .._tensors import owner_of
+from .._base.errors import Obstacle
+from .._base.tensors import owner_of
+from .._torch.distributed import is_distributed
+from .._torch.modules import forward_pre_hooks
+from .._torch.tensors import is_parameter
 from .base import Replay, State
 from .frozen import MISSING, differing_keys, thaw, write_items
 from .reach import Reach
@@ -47,7 +49,7 @@ class Modules(State):
         states = [cls(tree, frozen) for tree, frozen in reach.trees]
         for state in states:
             # Only hooks and distributed wrappers swap weights back and forth.
-            if any(map(_torch.forward_pre_hooks, state.tree.modules)) or _torch.is_distributed():
+            if any(map(forward_pre_hooks, state.tree.modules)) or is_distributed():
                 reach.at_each_save.append(state.watch_bindings)
         return states
 
@@ -111,7 +113,7 @@ class Modules(State):
 
 
 def _is_weight_view(value: Any) -> bool:
-    return isinstance(value, Tensor) and _torch.is_parameter(owner_of(value))
+    return isinstance(value, Tensor) and is_parameter(owner_of(value))
 
 
 def _count(bindings: Sequence[Any]) -> int:

@@ -11,8 +11,8 @@ from operator import attrgetter
 
 from torch import Tensor
 
-from .. import _torch
-from .._errors import Obstacle
+from .._base.errors import Obstacle
+from .._torch.tensors import version_of
 from .base import Replay, State
 from .reach import Reach
 from .tree import ModuleTree
@@ -29,7 +29,7 @@ class Parameters(State):
     def __init__(self, tree: ModuleTree) -> None:
         self.tree = tree
         self.flags = bytes(map(_requires_grad, tree.parameters))
-        self.versions = tuple(map(_torch.version_of, tree.parameters))
+        self.versions = tuple(map(version_of, tree.parameters))
         # A frozen parameter is often a buffer in disguise, such as a codebook updated via .data.
         self.fingerprints: Sequence[Fingerprint] = ()
         if 0 in self.flags:
@@ -64,7 +64,7 @@ class Parameters(State):
             self._set_flags(self.flags)
 
     def _first_written(self) -> Tensor | None:
-        versions = tuple(map(_torch.version_of, self.tree.parameters))
+        versions = tuple(map(version_of, self.tree.parameters))
         if versions == self.versions:
             return None
         triples = zip(self.tree.parameters, versions, self.versions, strict=True)

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
-from .._tensors import has_graph
+from .._base.tensors import has_graph
+from .._torch.hooks import hooks_are_active, save_through_hooks
+from .._torch.tensors import is_parameter
 from .frozen import (
     COLLECTIONS,
     MAPPINGS,
@@ -81,7 +82,7 @@ class Reach:
         self._frozen: dict[int, Any] = {}
         self._seen: set[int] = set()
         self._room = MAX_VALUES
-        self._pack_inputs = _torch.hooks_are_active()
+        self._pack_inputs = hooks_are_active()
         self._detach_inputs = detach_inputs
         self._roots: list[nn.Module] = []
         self.call = self._freeze_call(function, args, kwargs, 0)
@@ -166,9 +167,9 @@ class Reach:
             return FrozenTensor.detached(tensor) if has_graph(tensor) else tensor
         self.inputs.add(id(tensor))
         detach = self._detach_inputs and tensor.requires_grad
-        if not (self._pack_inputs or detach) or _torch.is_parameter(tensor):
+        if not (self._pack_inputs or detach) or is_parameter(tensor):
             return tensor
-        fetch = _torch.save_through_hooks(tensor) if self._pack_inputs else tensor.detach().detach
+        fetch = save_through_hooks(tensor) if self._pack_inputs else tensor.detach().detach
         packed = self.packed[id(tensor)] = FrozenTensor(tensor, fetch)
         packed.is_leaf |= detach
         return packed

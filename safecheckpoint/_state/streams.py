@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
-from .._elements import bytes_of, same_values
-from .._errors import Obstacle
-from .._tensors import is_capturing
+from .._base.elements import bytes_of, same_values
+from .._base.errors import Obstacle
+from .._base.tensors import is_capturing
+from .._torch.devices import accelerator_module, accelerator_type
 from .base import Replay, State
 from .reach import Reach
 
@@ -159,8 +159,8 @@ class TorchStreams(State):
     def __init__(self, reach: Reach) -> None:
         self.streams: Sequence[_Stream] = _CPU
         self.idle_module = None
-        if (kind := _torch.accelerator_type()) is not None:
-            self._add_accelerator(reach, kind, _torch.accelerator_module())
+        if (kind := accelerator_type()) is not None:
+            self._add_accelerator(reach, kind, accelerator_module())
         self.states = [stream.read() for stream in self.streams]
         # Whether the report should name them: torch rewinds them too, unless told not to.
         self.is_news = not reach.preserve_rng_state

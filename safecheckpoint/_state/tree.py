@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
-from .._tensors import has_graph
+from .._base.tensors import has_graph
+from .._torch.modules import MODULE_INTERNALS, MODULE_KEYS, module_tables
 
 MAX_MODULES = 50_000
 ATOMS = frozenset(
@@ -78,10 +78,10 @@ class ModuleTree:
 
     def _add(self, module: nn.Module) -> Any:
         """Record one module, and return its children."""
-        attributes, parameters, buffers, children = tables = _torch.module_tables(module)
+        attributes, parameters, buffers, children = tables = module_tables(module)
         # Wrappers such as torch.compile's turn some of these into properties.
-        number, keys = len(self.tables), list(attributes.keys() & _torch.MODULE_KEYS)
-        for key in attributes.keys() - _torch.MODULE_INTERNALS:
+        number, keys = len(self.tables), list(attributes.keys() & MODULE_KEYS)
+        for key in attributes.keys() - MODULE_INTERNALS:
             kind = type(attributes[key])
             if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, attributes[key]))):
                 keys.append(key)
@@ -137,8 +137,7 @@ class ModuleTree:
             # In today's order, so that no entry need move; but the order of children is state.
             today = {} if number % 4 == 3 else table
             by_id[id(table)] = {
-                key: value if key in _torch.MODULE_INTERNALS else _ABSENT
-                for key, value in today.items()
+                key: value if key in MODULE_INTERNALS else _ABSENT for key, value in today.items()
             }
         for home, key, value in zip(self.homes, self.keys, self.values, strict=True):
             by_id[id(home)][key] = value

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from .. import _torch
-from .._elements import Piece, same_values, sample_of
-from .._errors import Obstacle
-from .._tensors import readable
+from .._base.elements import Piece, same_values, sample_of
+from .._base.errors import Obstacle
+from .._base.tensors import readable
+from .._torch.tensors import set_version, version_of
 from .base import Replay, State
 from .reach import Reach
 from .versions import Version
@@ -53,7 +53,7 @@ class _Copy:
 
     def __init__(self, tensor: Tensor, data: Tensor, name: str, share: bool = True) -> None:
         self.tensor, self.data, self.name = tensor, data, name
-        self.version = _torch.version_of(tensor)
+        self.version = version_of(tensor)
         # Writing through .data leaves the version alone, which a pending backward relies on.
         self.memory = data.data
         self.values = _shared_copy(data) if share and data.is_cpu else self.memory.clone()
@@ -71,11 +71,11 @@ class _Copy:
         if self._has_moved():
             self.data.data = self.memory
         self.memory.copy_(self.values)
-        if _torch.version_of(self.tensor) != self.version:
-            _torch.set_version(self.tensor, self.version)
+        if version_of(self.tensor) != self.version:
+            set_version(self.tensor, self.version)
 
     def is_untouched(self) -> bool:
-        return _torch.version_of(self.tensor) == self.version and self.is_current()
+        return version_of(self.tensor) == self.version and self.is_current()
 
     def put_back_if_touched(self) -> None:
         """A tensor that nobody writes to may lie in read-only memory."""

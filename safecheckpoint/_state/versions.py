@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from .. import _torch
-from .._errors import Obstacle
-from .._tensors import has_graph, version_witness
+from .._base.errors import Obstacle
+from .._base.tensors import has_graph, version_witness
+from .._torch.tensors import version_of
 from .base import Replay, State
 from .reach import Reach
 
@@ -32,7 +32,7 @@ class Version(State):
         self.tensor = weakref.ref(tensor)
         self.requires_grad = tensor.requires_grad
         # None once the tensor is rewound from a copy, so that changes to it do not matter.
-        self.version: int | None = _torch.version_of(tensor)
+        self.version: int | None = version_of(tensor)
         # What counts its changes. After the forward, only an argument's is held.
         self.counter: Tensor | None = tensor
 
@@ -42,7 +42,7 @@ class Version(State):
 
     def is_bumped(self) -> bool:
         counter = self.tensor() if self.counter is None else self.counter
-        return counter is not None and _torch.version_of(counter) != self.version
+        return counter is not None and version_of(counter) != self.version
 
     def requires_grad_now(self) -> bool:
         return self.counter is not None and self.counter.requires_grad

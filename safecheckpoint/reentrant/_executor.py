@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._errors import shorten_traceback
+from .._base.errors import shorten_traceback
+from .._torch.modes import set_grad_enabled
 from . import _guard, _requests
 from ._limits import check_depth
 from ._pieces import carry_out
@@ -69,7 +69,7 @@ def execute(node: Any, gradients: Sequence[Any]) -> Any:
     finally:
         error = thrown = None
         _guard.thread.depth, _requests.thread.unyielded = base, outer_requests
-        _torch.set_grad_enabled(was_enabled)
+        set_grad_enabled(was_enabled)
 
 
 def _step(stack: list[_Level], base: int, value: Any, error: BaseException | None) -> Any:
@@ -80,7 +80,7 @@ def _step(stack: list[_Level], base: int, value: Any, error: BaseException | Non
         return _step_plan(stack, level, value, error)
 
     _requests.thread.unyielded = level.unyielded
-    _torch.set_grad_enabled(level.grad_enabled)
+    set_grad_enabled(level.grad_enabled)
     try:
         request = level.resume(value, error)
     except StopIteration as stop:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionMeta
 
-from .. import _torch
+from .._torch.compiler import never_compiled
+from .._torch.engine import backward_retains_graph, extend_node_class
 from ._executor import execute
 from ._node import Node, describe_call, make_bridges, park
 
@@ -15,12 +16,12 @@ from ._node import Node, describe_call, make_bridges, park
 class _EngineEntry(Node):
     """What torch's engine calls when it reaches the node."""
 
-    @_torch.never_compiled
+    @never_compiled
     def apply(self, *gradients: Any) -> Any:
         if park(self, gradients):
             return (None,) * len(self.needs_input_grad)
         result = execute(self, gradients)
-        if not _torch.backward_retains_graph():
+        if not backward_retains_graph():
             self.reentrant_payload = None
         return result
 
@@ -31,7 +32,7 @@ class _EngineEntry(Node):
 class _Meta(FunctionMeta):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
-        _torch.extend_node_class(cls, _EngineEntry)
+        extend_node_class(cls, _EngineEntry)
 
 
 class Function(torch.autograd.Function, metaclass=_Meta):

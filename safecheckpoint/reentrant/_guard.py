@@ -14,13 +14,22 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._errors import shorten_traceback
+from .._base.errors import shorten_traceback
+from .._torch.engine import (
+    ENGINE_DEPTH,
+    current_backward_id,
+    current_node,
+    is_multithreading_enabled,
+    run_engine,
+    set_multithreading_enabled,
+    set_sequence_number,
+)
+from .._torch.modes import unobserved
 from ._handover import Chain, continue_in_thread
 from ._limits import check_depth
 
 # The executor's own calls come on top, and the engine must never be the one to move.
-_LEVELS_A_THREAD = _torch.ENGINE_DEPTH - 2
+_LEVELS_A_THREAD = ENGINE_DEPTH - 2
 
 
 class _Thread(threading.local):
@@ -37,8 +46,8 @@ def guarded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if _torch.current_backward_id() != -1:
-            check_depth(thread.depth + 1, _torch.current_node())
+        if current_backward_id() != -1:
+            check_depth(thread.depth + 1, current_node())
             return run_nested(functools.partial(run_backward, *args, **kwargs))
         try:
             return run_backward(*args, **kwargs)
@@ -55,11 +64,11 @@ def run_here(call: Callable[..., Any], *args: Any) -> Any:
     If its work went to a device's thread, this one would start a sibling branch while it waited,
     and deadlock on any lock that the caller holds.
     """
-    was_enabled = _torch.is_multithreading_enabled()
+    was_enabled = is_multithreading_enabled()
     depth, levels = thread.depth, thread.levels
     try:
         thread.depth, thread.levels = depth + 1, levels + 1
-        _torch.set_multithreading_enabled(False)
+        set_multithreading_enabled(False)
         if thread.chain is not None:
             thread.chain.raise_if_interrupted()
         return call(*args)
@@ -67,7 +76,7 @@ def run_here(call: Callable[..., Any], *args: Any) -> Any:
         shorten_traceback(error)
         raise error  # on Python 3.10, a bare raise would bring the long traceback back
     finally:
-        _torch.set_multithreading_enabled(was_enabled)
+        set_multithreading_enabled(was_enabled)
         thread.depth, thread.levels = depth, levels
 
 
@@ -103,7 +112,7 @@ def empty_queue() -> None:
     They would hold their data until the thread ended, and a Python node that is freed then aborts
     an interpreter that is shutting down. Any backward drops those that it finds in front of it.
     """
-    with _torch.unobserved(), torch.inference_mode(False), torch.enable_grad():
+    with unobserved(), torch.inference_mode(False), torch.enable_grad():
         last = torch.zeros((), device="cpu", requires_grad=True).clone()
-        _torch.set_sequence_number(last.grad_fn, 0)
-        _torch.run_engine((last,), (last.detach(),), False, False, (), True, True)
+        set_sequence_number(last.grad_fn, 0)
+        run_engine((last,), (last.detach(),), False, False, (), True, True)

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._state import carry_recomputing
-from .._state.ambient import Ambient
+from .._state import Ambient, carry_recomputing
+from .._torch.devices import accelerator_module
+from .._torch.hooks import current_hooks
+from .._torch.modes import dispatch_modes, set_dispatch_modes, torch_function_switch
 
 _SIGNAL_POLL_SECONDS = 0.1
 
@@ -57,10 +58,10 @@ class _Surroundings:
 
     def __init__(self) -> None:
         self.settings = Ambient.now()
-        self.switch = _torch.torch_function_switch()
-        self.dispatch_modes = _torch.dispatch_modes()
-        self.hooks = _torch.current_hooks()
-        self.module = _torch.accelerator_module()
+        self.switch = torch_function_switch()
+        self.dispatch_modes = dispatch_modes()
+        self.hooks = current_hooks()
+        self.module = accelerator_module()
         has_streams = hasattr(self.module, "set_stream") and self.module.is_initialized()
         self.stream = self.module.current_stream() if has_streams else None
 
@@ -71,8 +72,8 @@ class _Surroundings:
                 self.module.set_stream(self.stream)
             if self.hooks is not None:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.hooks))
-            stack.callback(_torch.set_dispatch_modes, [])
-            _torch.set_dispatch_modes(self.dispatch_modes)
+            stack.callback(set_dispatch_modes, [])
+            set_dispatch_modes(self.dispatch_modes)
             stack.callback(Ambient.now().leave)
             torch.autocast_increment_nesting()
             self.settings.apply()

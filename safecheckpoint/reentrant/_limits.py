@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .._errors import ReentrantDepthError
+from .._base.errors import ReentrantDepthError
 
 DEFAULT_MAX_DEPTH = 10_000
 

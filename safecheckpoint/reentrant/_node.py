@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .._torch.modes import unobserved
 from ._requests import zeros_at
 
 SECOND_BACKWARD = (
@@ -82,7 +82,7 @@ def make_bridges(args: Iterable[Any]) -> list[Any]:
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.grad_fn is not None]
     if not inputs or not torch.is_grad_enabled():
         return []
-    with _torch.unobserved():
+    with unobserved():
         dense = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
         return [tensor.view_as(tensor).grad_fn for tensor in dense]
 

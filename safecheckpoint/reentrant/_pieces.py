@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .. import _torch
+from .._torch.engine import run_engine, sequence_number
+from .._torch.tensors import tensor_hooks
 from . import _node
 from ._guard import run_here
 from ._plan import ROOT, Piece, Plan
@@ -48,7 +49,7 @@ class _Run:
         return tuple(edges), tuple(gradients)
 
     def send_result(self, stop: Any, result: Any) -> None:
-        sender = _torch.sequence_number(stop)
+        sender = sequence_number(stop)
         for edge, gradient in _node.gradients_by_edge(stop, result):
             if gradient is not None:
                 self.send(sender, edge, gradient)
@@ -80,13 +81,13 @@ class _Run:
     ) -> Any:
         # The engine would sum a leaf's gradients, but others may have to be added between them.
         handles = [
-            node.register_hook(functools.partial(self._record, _torch.sequence_number(node), fed))
+            node.register_hook(functools.partial(self._record, sequence_number(node), fed))
             for node, fed in leaves.items()
         ]
         outer, _node.thread.parking = _node.thread.parking, parked
         try:
             retain = self.request.retain_graph
-            return run_here(_torch.run_engine, roots, gradients, retain, False, wanted, True, False)
+            return run_here(run_engine, roots, gradients, retain, False, wanted, True, False)
         finally:
             _node.thread.parking = outer
             for handle in handles:
@@ -99,7 +100,7 @@ class _Run:
     def deliver(self, leaves: list[Any]) -> None:
         roots, gradients = self.take_roots(leaves)
         if roots:
-            run_here(_torch.run_engine, roots, gradients, False, False, (), True, True)
+            run_here(run_engine, roots, gradients, False, False, (), True, True)
 
     def skip_engine(self, stop: Any) -> bool:
         """A request's only output, made by a stop, needs the engine only if it has hooks."""
@@ -108,7 +109,7 @@ class _Run:
         if len(outputs) > 1 or not isinstance(output, Tensor) or output.grad_fn is not stop:
             return False
         gradient = self.request.gradients[0]
-        if has_many_outputs or output.retains_grad or _torch.tensor_hooks(output):
+        if has_many_outputs or output.retains_grad or tensor_hooks(output):
             return False
         if gradient.dtype != output.dtype or gradient.device != output.device:
             return False

@@ -17,7 +17,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .. import _torch
+from .._torch.engine import LeafNode, sequence_number
+from .._torch.tensors import tensor_hooks
 from ._node import Node
 from ._requests import Request
 
@@ -74,7 +75,7 @@ def make_plan(request: Request) -> Plan | None:
 
 
 def _is_leaf(node: Any) -> bool:
-    return type(node) is _torch.LeafNode
+    return type(node) is LeafNode
 
 
 class _Graph:
@@ -95,7 +96,7 @@ class _Graph:
     def keep_needed(self) -> bool:
         """Drop what leads to no target, and sort. False if sequence numbers give no order."""
         children = self.children
-        self.number = number = {n: _torch.sequence_number(n) for n in children if not _is_leaf(n)}
+        self.number = number = {n: sequence_number(n) for n in children if not _is_leaf(n)}
         self.order = sorted(number, key=number.__getitem__, reverse=True)
         if len(set(number.values())) < len(number):  # built on several threads
             return False
@@ -212,7 +213,7 @@ class _Scheduler:
     def _can_run(self, turn: int, piece: Piece) -> bool:
         leaves = {leaf for fed in piece.leaves.values() for _, leaf in fed}
         # Ending at a leaf fires its hooks, which will fire again when it gets its gradient.
-        if any(_torch.tensor_hooks(leaf.variable) for leaf in leaves):
+        if any(tensor_hooks(leaf.variable) for leaf in leaves):
             return False
         if not piece.stops:
             return True

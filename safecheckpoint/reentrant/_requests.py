@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .. import _torch
+from .._torch.engine import input_metadata, run_engine
 
 Tensors = Tensor | GradientEdge | Sequence[Tensor | GradientEdge]
 Gradients = Tensor | Sequence[Tensor | None] | None
@@ -58,7 +58,7 @@ class Request:
 
     def run(self, roots: Any, gradients: Any) -> Any:
         """Have torch's engine finish this request from the given roots."""
-        return _torch.run_engine(
+        return run_engine(
             roots, gradients, self.retain_graph, self.create_graph, self.inputs, True,
             self.accumulates,
         )  # fmt: skip
@@ -83,7 +83,7 @@ def zeros_at(place: Any) -> Tensor:
     """Zeros in the shape of a tensor, or of the gradient that an edge takes."""
     if isinstance(place, Tensor):
         return torch.zeros_like(place)
-    metadata = _torch.input_metadata(place[0])[place[1]]
+    metadata = input_metadata(place[0])[place[1]]
     return torch.zeros(metadata.shape, dtype=metadata.dtype, device=metadata.device)
 
 

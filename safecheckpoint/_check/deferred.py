@@ -7,9 +7,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from . import _torch
-from ._check import Verdict
-from ._samples import move_to_cpu
+from .._torch.engine import at_end_of_backward, current_backward_id
+from .._torch.modes import unobserved
+from .choose import Verdict
+from .samples import move_to_cpu
 
 
 class Recomputed(Protocol):
@@ -43,16 +44,16 @@ _endings: weakref.WeakValueDictionary[int, _Ending] = weakref.WeakValueDictionar
 
 
 def _ending() -> _Ending:
-    key = _torch.current_backward_id()
+    key = current_backward_id()
     ending = _endings.get(key)
     if ending is None:
         ending = _endings[key] = _Ending(key)
-        _torch.at_end_of_backward(ending)
+        at_end_of_backward(ending)
     return ending
 
 
 def _enforce(verdicts: list[Verdict]) -> None:
-    with _torch.unobserved():
+    with unobserved():
         move_to_cpu([samples for verdict in verdicts for samples in verdict.samples])
         for verdict in verdicts:
             verdict.enforce()
@@ -62,7 +63,7 @@ def enforce(verdict: Verdict) -> None:
     """Judge now on the CPU. On an accelerator, judge all regions together, with one wait."""
     if verdict.is_on_cpu:
         verdict.enforce()
-    elif _torch.current_backward_id() == -1:
+    elif current_backward_id() == -1:
         _enforce([verdict])
     else:
         _ending().verdicts.append(verdict)

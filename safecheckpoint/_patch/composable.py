@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from ._checkpoint import open_region
-from ._options import Options
+from .._options import Options
+from .._region import open_region
 
 
 def around_forward(module: Any, args: Any, kwargs: Any, settings: dict[str, Any]) -> Iterator[None]:

@@ -16,19 +16,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backward, _report, _torch
-from .._check import Check
-from .._checkpoint import call as call_on_hooks
-from .._errors import BACKWARD_INSIDE, Obstacle, Site
-from .._options import Options, require_callable
-from .._slot import describe, metadata_of
-from .._state import TOO_MANY_MODULES, Reach, Replay, TooManyModules, capture, is_recomputing
-from .._state.frozen import thaw
-from .._tensors import owner_of, tensors_in
-from ._function import Function
-from ._node import SECOND_BACKWARD
-from ._reads import Reads, Substitute, is_differentiable, substituted
-from ._requests import grad
+from ... import _report
+from ..._base.errors import BACKWARD_INSIDE, Obstacle, Site
+from ..._base.tensors import owner_of, tensors_in
+from ..._check import deferred as _backward
+from ..._check.choose import Check
+from ..._checkpoint import call as call_on_hooks
+from ..._options import Options, require_callable
+from ..._saved.slot import describe, metadata_of
+from ..._state import TOO_MANY_MODULES, Reach, Replay, TooManyModules, capture, is_recomputing
+from ..._state.frozen import thaw
+from ..._torch.compiler import is_tracing, never_compiled
+from ..._torch.engine import LeafNode, next_sequence_number, sequence_number
+from ..._torch.modes import active_transform, unobserved
+from ..._torch.tensors import is_parameter, tensor_hooks, version_of
+from .._function import Function
+from .._node import SECOND_BACKWARD
+from .._requests import grad
+from .reads import Reads, Substitute, is_differentiable, substituted
 
 _USE_HOOKS = "use safecheckpoint.checkpoint, which records the graph"
 
@@ -50,12 +55,12 @@ def checkpoint(
 
 
 def call(function: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> Any:
-    if _torch.is_tracing() or _torch.active_transform():
+    if is_tracing() or active_transform():
         return call_on_hooks(function, args, kwargs, settings)
     return _run(function, args, kwargs, settings)
 
 
-@_torch.never_compiled
+@never_compiled
 def _run(function: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> Any:
     options = Options(**settings)
     require_callable(function)
@@ -84,11 +89,11 @@ class _Call:
         self.row = None if is_recomputing() else _report.row_for(site)
 
     def forward(self, function: Any, args: Any, kwargs: Any) -> Any:
-        reach, first_node = self.reach, _torch.next_sequence_number()
+        reach, first_node = self.reach, next_sequence_number()
         del self.reach
         with torch.no_grad(), _uncached_casts(), Reads() as reads:
             output = function(*args, **kwargs)
-        with _torch.unobserved():
+        with unobserved():
             obstacle = _obstacle_in(reads, reach) or self.snapshot.seal()
         if obstacle is not None:
             raise self.site.error(
@@ -96,7 +101,7 @@ class _Call:
                 obstacle.cause,
                 f"{obstacle.fix}; or {_USE_HOOKS}",
             )
-        with _torch.unobserved():
+        with unobserved():
             if sources := self._find_sources(reach, reads, first_node):
                 self._attach(tensors_in(output), sources, reach, reads)
         return output
@@ -119,13 +124,13 @@ class _Call:
         # Leaves that have died, or that the walk did not find, may be its own: the recompute
         # will then make new ones.
         self.makes_leaves = reads.sources_seen > len(reads.sources) or any(
-            key not in reach.tensors and not _torch.is_parameter(t) for key, t in others.items()
+            key not in reach.tensors and not is_parameter(t) for key, t in others.items()
         )
         self.arguments = [reach.packed[id(tensor)] for tensor in arguments]
         self.constants = [
             (weakref.ref(t), name) for t, name in reach.tensors.values() if not t.requires_grad
         ]
-        self.others = [(tensor, _torch.version_of(tensor)) for tensor in others.values()]
+        self.others = [(tensor, version_of(tensor)) for tensor in others.values()]
         return [substituted(tensor) for tensor in (*arguments, *others.values())]
 
     def _attach(
@@ -155,7 +160,7 @@ class _Call:
                 "it cannot be differentiated twice", "a backward with create_graph=True", _USE_HOOKS
             )
         for tensor, version in self.others:
-            if _torch.version_of(tensor) != version:
+            if version_of(tensor) != version:
                 raise self.site.error(
                     f"a tensor of shape {list(tensor.shape)} that it reads has been modified by an "
                     "inplace operation since the forward",
@@ -181,15 +186,15 @@ class _Call:
     def _recompute(self, replay: Replay) -> tuple[list[Tensor], list[Tensor], list[str]]:
         """Return the outputs, and the leaves that stand for the inputs of the node."""
         # The nested grad must not run into the graph that the outer backward has yet to run.
-        with _torch.unobserved():
+        with unobserved():
             cut = {id(t): t.detach().requires_grad_() for t, _ in self.others if not t.is_leaf}
         inputs = [thaw(frozen, None, replay, "") for frozen in self.arguments]
         inputs += [cut.get(id(tensor), tensor) for tensor, _ in self.others]
         torch.clear_autocast_cache()  # a cached cast belongs to the outer graph
-        first_node = _torch.next_sequence_number()
+        first_node = next_sequence_number()
         with torch.enable_grad(), Substitute(cut) if cut else nullcontext():
             returned = tensors_in(replay.function(*replay.args, **replay.kwargs))
-        with _torch.unobserved():
+        with unobserved():
             self._require_no_differentiable_write(first_node)
             outputs = [returned[place] for place in self.positions if place < len(returned)]
             if self.check.level != "none" or len(outputs) < len(self.positions):
@@ -224,9 +229,9 @@ class _Call:
             if (node := stack.pop()) in seen:
                 continue
             seen.add(node)
-            if type(node) is _torch.LeafNode:
+            if type(node) is LeafNode:
                 leaf = node.variable
-                may_be_local = self.makes_leaves and not _torch.is_parameter(leaf)
+                may_be_local = self.makes_leaves and not is_parameter(leaf)
                 is_stray = id(leaf) not in expected and not may_be_local
             else:
                 is_stray = not _is_made_since(node, first_node)
@@ -260,7 +265,7 @@ def _differentiable_write(name: str) -> Obstacle:
 def _is_made_since(node: Any, first_node: int) -> bool:
     if node is None:
         return False
-    return first_node <= _torch.sequence_number(node) < _torch.next_sequence_number()
+    return first_node <= sequence_number(node) < next_sequence_number()
 
 
 @contextmanager
@@ -276,7 +281,7 @@ def _uncached_casts() -> Iterator[None]:
 
 @contextmanager
 def _hooks_suspended(tensors: list[Tensor]) -> Iterator[None]:
-    tables = [(table, dict(table)) for tensor in tensors if (table := _torch.tensor_hooks(tensor))]
+    tables = [(table, dict(table)) for tensor in tensors if (table := tensor_hooks(tensor))]
     try:
         for table, _ in tables:
             table.clear()

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch
+from ..._torch.modes import function_modes, set_grad_enabled
+from ..._torch.tensors import base_of, tree_map
 
 # Their results depend on no values, or on none in a way that a gradient follows.
 _CUTS = frozenset({"detach", "detach_", "empty_like", "zeros_like", "ones_like", "full_like",
@@ -47,7 +48,7 @@ def is_differentiable(tensor: Tensor) -> bool:
     """A view made under no_grad claims to require grad, though nothing leads from it."""
     if not tensor.requires_grad:
         return False
-    base = _torch.base_of(tensor)
+    base = base_of(tensor)
     return base is None or not base.requires_grad or tensor.grad_fn is not None
 
 
@@ -68,7 +69,7 @@ class Reads(TorchFunctionMode):
         return output
 
     def _note(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if func is _torch.set_grad_enabled:
+        if func is set_grad_enabled:
             self._in_no_grad = not self._in_no_grad
         self.called_backward = self.called_backward or func in _BACKWARDS
         results = list(_flat((args[0] if func is Tensor.__setitem__ else output,)))
@@ -100,13 +101,13 @@ class Substitute(TorchFunctionMode):
         self.replacements = replacements
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _torch.tree_map(lambda v: self.replacements.get(id(v), v), (args, kwargs))
+        args, kwargs = tree_map(lambda v: self.replacements.get(id(v), v), (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
 def substituted(tensor: Tensor) -> Tensor:
     """What an operator would get for this tensor. ``Function.apply`` bypasses modes."""
-    for mode in reversed(_torch.function_modes()):
+    for mode in reversed(function_modes()):
         if isinstance(mode, Substitute):
             tensor = mode.replacements.get(id(tensor), tensor)
     return tensor

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_PACKAGE = os.path.dirname(_FOLDER)
+_PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
 _IS_MAIN = bool(os.environ.pop("SAFECHECKPOINT_MAIN", ""))
 
 
@@ -24,7 +24,7 @@ class _PatchAfterImport:
     importing = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in ("torch", "safecheckpoint"):
+        if name != "torch" and name.partition(".")[0] != "safecheckpoint":
             return None
         others = [f for f in sys.meta_path if type(f) is not type(self) and hasattr(f, "find_spec")]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
@@ -61,7 +61,7 @@ class _Loader:
 
 def _activate() -> None:
     try:
-        from safecheckpoint._launch import activate
+        from safecheckpoint._cli.activate import activate
 
         activate(_IS_MAIN)
     except Exception as error:

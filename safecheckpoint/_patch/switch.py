@@ -19,12 +19,22 @@ from typing import Any
 
 import torch
 
-from . import _checkpoint, _torch
-from ._composable import around_forward
-from ._errors import CheckpointError
-from ._options import OPTION_NAMES
-from .reentrant import _checkpoint as _executor_checkpoint
-from .reentrant._guard import guarded
+from .. import _checkpoint
+from .._base.errors import CheckpointError
+from .._options import OPTION_NAMES
+from .._torch.compiler import is_tracing, never_compiled
+from .._torch.devices import accelerator_type
+from .._torch.engine import ENGINE_ENTRY
+from .._torch.entry_points import (
+    CHECKPOINT_TARGET,
+    GENERATORS,
+    HAS_DECORATOR_FORM,
+    swapped_privates,
+)
+from .._torch.stock import stock_module
+from ..reentrant import _checkpoint as _executor_checkpoint
+from ..reentrant._guard import guarded
+from .composable import around_forward
 
 _MODES = ("hooks", "executor")
 _KNOWN_PARAMETERS = {"function", "fn", "args", "kwargs", "use_reentrant", *OPTION_NAMES}
@@ -103,18 +113,18 @@ def _require_known_torch() -> None:
 
 
 def _surprises() -> Iterator[str]:
-    stock = _torch.stock
+    stock = stock_module
     outer = stock.checkpoint
     inner = getattr(outer, "__wrapped__", None)
     if not (
         isinstance(outer, FunctionType)
         and isinstance(inner, FunctionType)
-        and _torch.CHECKPOINT_TARGET in outer.__code__.co_consts
+        and CHECKPOINT_TARGET in outer.__code__.co_consts
     ):
         yield "torch.utils.checkpoint.checkpoint is not the wrapper that it expects"
         return
     functions = {"checkpoint": inner}
-    for name in ("checkpoint_sequential", *_torch.swapped_privates()):
+    for name in ("checkpoint_sequential", *swapped_privates()):
         function = getattr(stock, name, None)
         if not isinstance(function, FunctionType) or function.__closure__:
             yield f"torch.utils.checkpoint.{name} is missing or has been replaced"
@@ -125,22 +135,22 @@ def _surprises() -> Iterator[str]:
             yield f"torch.utils.checkpoint.{name} has new parameters ({', '.join(sorted(unknown))})"
     if not isinstance(getattr(stock, "CheckpointFunction", None), type):
         yield "torch.utils.checkpoint.CheckpointFunction is missing"
-    if not callable(getattr(torch.autograd, _torch.ENGINE_ENTRY, None)):
-        yield f"torch.autograd.{_torch.ENGINE_ENTRY} is missing"
+    if not callable(getattr(torch.autograd, ENGINE_ENTRY, None)):
+        yield f"torch.autograd.{ENGINE_ENTRY} is missing"
 
 
 def _install(undo: ExitStack) -> None:
-    stock = _torch.stock
+    stock = stock_module
     inner = stock.checkpoint.__wrapped__
-    _assign(undo, inner, _torch.CHECKPOINT_TARGET, functools.partial(_checkpoint_entry, inner))
+    _assign(undo, inner, CHECKPOINT_TARGET, functools.partial(_checkpoint_entry, inner))
     _redirect(undo, stock.checkpoint_sequential, _sequential_entry)
-    for name in _torch.swapped_privates():
+    for name in swapped_privates():
         function = getattr(stock, name)
-        is_generator = name in _torch.GENERATORS
+        is_generator = name in GENERATORS
         _redirect(undo, function, _generator_entry if is_generator else _decorated_entry)
     _assign(undo, stock.CheckpointFunction, "apply", classmethod(_function_entry))
-    engine = getattr(torch.autograd, _torch.ENGINE_ENTRY)
-    _assign(undo, torch.autograd, _torch.ENGINE_ENTRY, guarded(engine))
+    engine = getattr(torch.autograd, ENGINE_ENTRY)
+    _assign(undo, torch.autograd, ENGINE_ENTRY, guarded(engine))
     atexit.register(_let_device_threads_finish)
     undo.callback(atexit.unregister, _let_device_threads_finish)
 
@@ -177,7 +187,7 @@ def _redirect(undo: ExitStack, function: FunctionType, entry: Callable[..., Any]
 
 def _is_traced_below_dynamo() -> bool:
     """AOT tracing calls torch's checkpoint again, and needs torch's own code there."""
-    return not torch.compiler.is_dynamo_compiling() and _torch.is_tracing()
+    return not torch.compiler.is_dynamo_compiling() and is_tracing()
 
 
 def _route(use_reentrant: bool | None) -> Callable[..., Any]:
@@ -186,10 +196,10 @@ def _route(use_reentrant: bool | None) -> Callable[..., Any]:
     return _checkpoint.call
 
 
-@_torch.never_compiled
+@never_compiled
 def _checkpoint_entry(stock: Any, /, function: Any = None, *args: Any, **kwargs: Any) -> Any:
     is_decorator = function is None and not args
-    if _torch.is_tracing() or (is_decorator and _torch.HAS_DECORATOR_FORM):
+    if is_tracing() or (is_decorator and HAS_DECORATOR_FORM):
         return stock(function, *args, **kwargs)
     if is_decorator:
         return _checkpoint.checkpoint(**kwargs)
@@ -218,7 +228,7 @@ def _sequential_entry(
 
 
 def _generator_entry(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _torch.is_tracing():
+    if is_tracing():
         return stock(*args, **kwargs)
     # By name, because the positions differ between releases.
     settings = stock.__signature__.bind(*args, **kwargs).arguments
@@ -227,7 +237,7 @@ def _generator_entry(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _function_entry(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    stock = _torch.stock.CheckpointFunction
+    stock = stock_module.CheckpointFunction
     if cls is not stock or _is_traced_below_dynamo():  # a subclass has its own ideas
         return super(stock, cls).apply(*args, **kwargs)
     function, preserve_rng_state, *rest = args
@@ -240,5 +250,5 @@ def _let_device_threads_finish() -> None:
     If the interpreter has begun to shut down by then, taking the GIL aborts the process. The
     engine offers no way to wait for its threads, so give them a moment with the GIL released.
     """
-    if _torch.accelerator_type() is not None:
+    if accelerator_type() is not None:
         time.sleep(_EXIT_GRACE_SECONDS)

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._check import Check, differentiable_outputs
-from ._slot import Metadata, Slot, metadata_of
-from ._state import Replay
-from ._tensors import owner_of
+from .._base.tensors import owner_of
+from .._check.choose import Check, differentiable_outputs
+from .._saved.slot import Metadata, Slot, metadata_of
+from .._state import Replay
+from .._torch.compiler import never_compiled
+from .._torch.hooks import pop_hooks, push_hooks
+from .._torch.modes import set_grad_enabled, unobserved
+from .._torch.stock import mark_as_checkpoint_hook
 
 
 class _Stop(BaseException):
@@ -35,7 +38,7 @@ class _Collector:
         self.signal: type[BaseException] | None = None
         self.mismatch: tuple[Slot, Metadata] | None = None
 
-    @_torch.never_compiled
+    @never_compiled
     def pack(self, tensor: Tensor) -> Tensor:
         index = self.count
         self.count += 1
@@ -52,7 +55,7 @@ class _Collector:
         return held
 
 
-@_torch.never_compiled
+@never_compiled
 def _unpack(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -77,9 +80,9 @@ class Recompute:
         if replay.causes:
             collector.signal = None
         was_enabled = torch.is_grad_enabled()
-        _torch.push_hooks(_torch.mark_as_checkpoint_hook(collector.pack), _unpack)
+        push_hooks(mark_as_checkpoint_hook(collector.pack), _unpack)
         try:
-            _torch.set_grad_enabled(True)
+            set_grad_enabled(True)
             output = self._call(replay)
         except (_Stop, Exception):
             # TorchScript or a handler of the user's may have turned the signal into another error.
@@ -87,11 +90,11 @@ class Recompute:
                 raise
         else:
             if not self._has_stopped():
-                with _torch.unobserved():
+                with unobserved():
                     self.outputs = [tensor.detach() for tensor in differentiable_outputs(output)]
         finally:
-            _torch.set_grad_enabled(was_enabled)
-            _torch.pop_hooks()
+            set_grad_enabled(was_enabled)
+            pop_hooks()
 
     def _call(self, replay: Replay) -> Any:
         if not self.contexts:

@@ -6,8 +6,9 @@ import atexit
 import os
 import sys
 
-from . import _budget, _report
-from ._patch import is_patched, patch
+from .. import _report
+from .._patch.switch import is_patched, patch
+from .._saved import budget as _budget
 
 
 def activate(is_main: bool) -> None:

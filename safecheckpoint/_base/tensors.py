@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _torch
+from .._torch.devices import accelerator_module
+from .._torch.tensors import base_of, inner_tensor, is_fake, is_wrapper
 
 _MAX_SEARCH = 1024
 _NO_TENSORS = (nn.Module, type, type(torch), type(lambda: None))
@@ -20,10 +21,10 @@ _NO_TENSORS = (nn.Module, type, type(torch), type(lambda: None))
 
 def readable(tensor: Tensor) -> Tensor | None:
     """The dense tensor that holds this one's values on this process, if there is one."""
-    if type(tensor) is not Tensor and _torch.is_wrapper(tensor):
-        if _torch.is_fake(tensor):
+    if type(tensor) is not Tensor and is_wrapper(tensor):
+        if is_fake(tensor):
             return None
-        if (inner := _torch.inner_tensor(tensor)) is not None:
+        if (inner := inner_tensor(tensor)) is not None:
             return readable(inner)
         if tensor.is_cpu:
             return None
@@ -36,7 +37,7 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 
 def owner_of(tensor: Tensor) -> Tensor:
-    base = _torch.base_of(tensor)
+    base = base_of(tensor)
     return tensor if base is None else base
 
 
@@ -44,7 +45,7 @@ def has_graph(tensor: Tensor) -> bool:
     """``grad_fn is not None``, which raises for a stale view such as FSDP leaves on its modules."""
     if not tensor.requires_grad:
         return False
-    base = _torch.base_of(tensor)
+    base = base_of(tensor)
     return (base is not None and base.requires_grad) or tensor.grad_fn is not None
 
 
@@ -58,7 +59,7 @@ def version_witness(tensor: Tensor) -> Tensor:
 
 def is_capturing() -> bool:
     """Whether the accelerator is recording a graph, during which no value can be read."""
-    module = _torch.accelerator_module()
+    module = accelerator_module()
     if module is None or not hasattr(module, "is_current_stream_capturing"):
         return False
     return module.is_initialized() and module.is_current_stream_capturing()

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._tensors import readable, version_witness
+from .._base.tensors import readable, version_witness
+from .._torch.engine import PythonNode, next_sequence_number, sequence_number
+from .._torch.tensors import base_of, is_parameter, raggedness_of, version_of
 
 Metadata = tuple[torch.dtype, torch.device, Sequence[Any]]
 
@@ -46,25 +47,25 @@ class Slot:
     def __init__(self, region: Any, index: int, tensor: Tensor, lasting: Container[int]) -> None:
         self.region, self.index = region, index
         self.metadata = _shared(metadata_of(tensor))
-        self.version = _torch.version_of(tensor)
-        if (owner := _torch.base_of(tensor)) is None:
+        self.version = version_of(tensor)
+        if (owner := base_of(tensor)) is None:
             owner = tensor
         # Gives a tensor that counts this one's in-place changes, while any is left to change.
         self.counter: Callable[[], Tensor | None] | None = weakref.ref(owner)
-        self.is_parameter = type(owner) is not Tensor and _torch.is_parameter(owner)
+        self.is_parameter = type(owner) is not Tensor and is_parameter(owner)
         # The parameter, buffer or argument that this is. If the recompute saves the same object,
         # there are no values to compare.
         self.anchor = self.counter if self.is_parameter or id(owner) in lasting else None
         # Sequence numbers of the graph nodes that saved the tensor and that computed it. The
         # second is -1 for a leaf, and None for a parameter and for what is not differentiable.
-        saver = self.saver = _torch.next_sequence_number() - 1
+        saver = self.saver = next_sequence_number() - 1
         self.producer: int | None = None
         # Turns the recomputed tensor into the one that the backward gets, where they differ.
         self.stand_in = _with_offsets_of(tensor) if type(tensor) is not Tensor else None
         if tensor.requires_grad and not self.is_parameter:
             node = tensor.grad_fn
-            self.producer = -1 if node is None else _torch.sequence_number(node)
-            if self.producer >= saver or isinstance(node, _torch.PythonNode):
+            self.producer = -1 if node is None else sequence_number(node)
+            if self.producer >= saver or isinstance(node, PythonNode):
                 tensor = tensor.detach()  # a node that held its own output would never be freed
         self.tensor: Tensor | None = tensor
 
@@ -72,13 +73,13 @@ class Slot:
         counter = self.tensor
         if counter is None and (self.counter is None or (counter := self.counter()) is None):
             return self.version
-        return _torch.version_of(counter)
+        return version_of(counter)
 
     def watch_version(self) -> None:
         """Go on counting in-place changes after the tensor itself has been freed."""
         tensor = self.tensor
         assert tensor is not None
-        if type(tensor) is Tensor or _torch.version_of(tensor) != self.version:
+        if type(tensor) is Tensor or version_of(tensor) != self.version:
             witness = version_witness(tensor)
             self.counter = lambda: witness
 
@@ -91,7 +92,7 @@ class Slot:
         tensor = self.tensor
         if tensor is None:
             return
-        if _torch.version_of(tensor) != self.version:
+        if version_of(tensor) != self.version:
             self.watch_version()
         elif self.producer is None and self.anchor is None and _is_tiny(tensor):
             self.stand_in = functools.partial(_instead, tensor)
@@ -102,7 +103,7 @@ class Slot:
 
 def _with_offsets_of(nested: Tensor) -> Callable[[Tensor], Tensor] | None:
     """The graph knows a jagged size by the identity of its offsets."""
-    if (raggedness := _torch.raggedness_of(nested)) is None:
+    if (raggedness := raggedness_of(nested)) is None:
         return None
     return lambda again: torch.nested.nested_tensor_from_jagged(again.values(), *raggedness)
 

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._tensors import readable
+from .._torch.modes import bare_kernels
+from .tensors import readable
 
 SAMPLE_SIZE = 64
 
@@ -44,7 +44,7 @@ def sample_of(tensor: Tensor) -> Found:
     """A few elements. If they come as a tensor, that may be a view."""
     if (raw := pick_bytes(tensor)) is not None:
         return tensor.dtype, raw
-    with _torch.bare_kernels():
+    with bare_kernels():
         piece = pick(tensor)
         return (piece.dtype, bytes_of(piece)) if piece is not None and piece.is_cpu else piece
 

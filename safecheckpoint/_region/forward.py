@@ -17,15 +17,28 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _backward, _budget, _report, _torch
-from ._check import Check, differentiable_outputs
-from ._errors import BACKWARD_INSIDE, USE_EXECUTOR, CheckpointError, Obstacle, Site, warn_kept
-from ._options import Options
-from ._recompute import Recompute
-from ._slot import Slot, describe
-from ._state import Reach, Snapshot, capture, is_recomputing
-from ._tensors import owner_of
-from ._trace import Trace
+from .. import _report
+from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, CheckpointError, Obstacle, Site, warn_kept
+from .._base.tensors import owner_of
+from .._check import deferred as _backward
+from .._check.choose import Check, differentiable_outputs
+from .._check.trace import Trace
+from .._options import Options
+from .._saved import budget as _budget
+from .._saved.slot import Slot, describe
+from .._state import Reach, Snapshot, capture, is_recomputing
+from .._torch.compiler import never_compiled
+from .._torch.engine import (
+    PythonNode,
+    current_backward_id,
+    current_node,
+    is_inside_grad_call,
+    next_sequence_number,
+)
+from .._torch.hooks import HOOKS_REFUSED, pop_hooks, push_hooks
+from .._torch.modes import unobserved
+from .._torch.stock import current_group, mark_as_checkpoint_hook, route_selective_cache
+from .recompute import Recompute
 
 
 class _Forward:
@@ -40,7 +53,7 @@ class _Forward:
         self.options, self.budget = options, budget
         self.at_each_save, self.lasting = reach.at_each_save, reach.lasting_tensors()
         self.obstacle: Obstacle | None = None
-        self.thread, self.first_node = threading.get_ident(), _torch.next_sequence_number()
+        self.thread, self.first_node = threading.get_ident(), next_sequence_number()
         self.holds = budget is None or budget.limit > 0
         self.collectives = None if budget is None else _budget.CollectiveWatch()
         self.dropped: _budget.Sizes = {}  # for the report, under budget(0)
@@ -74,14 +87,14 @@ class Region:
             with self.recording():
                 output = function(*args, **kwargs)
         else:  # the same, without the cost of the contexts
-            _torch.push_hooks(_torch.mark_as_checkpoint_hook(self._pack), _hand_back)
+            push_hooks(mark_as_checkpoint_hook(self._pack), _hand_back)
             try:
                 output = function(*args, **kwargs)
             except BaseException as error:
                 self._fail(error)
                 raise
             finally:
-                _torch.pop_hooks()
+                pop_hooks()
         self.close(output)
         return output
 
@@ -92,9 +105,9 @@ class Region:
             context, self.recompute_context = options.make_contexts()
             with ExitStack() as stack:
                 respect = options.respect_saved_tensors_hooks
-                stack.enter_context(_torch.route_selective_cache(context, respect))
-                _torch.push_hooks(_torch.mark_as_checkpoint_hook(self._pack), _hand_back)
-                stack.callback(_torch.pop_hooks)
+                stack.enter_context(route_selective_cache(context, respect))
+                push_hooks(mark_as_checkpoint_hook(self._pack), _hand_back)
+                stack.callback(pop_hooks)
                 if context is not None:
                     stack.enter_context(context)
                 if self.check.trace is not None:
@@ -113,14 +126,14 @@ class Region:
 
     def _fail(self, error: BaseException) -> None:
         self.keep()
-        if isinstance(error, RuntimeError) and _torch.HOOKS_REFUSED in str(error):
+        if isinstance(error, RuntimeError) and HOOKS_REFUSED in str(error):
             raise self.site.error(
                 "it calls a torch.func transform, which refuses saved-tensor hooks",
                 "torch.func.grad, vjp, jacrev or hessian inside the region",
                 f"call torch.autograd.grad(..., create_graph=True) instead, or {USE_EXECUTOR}",
             ) from error
 
-    @_torch.never_compiled
+    @never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
         forward = self.forward
         slot = Slot(self, len(self.slots), tensor, forward.lasting)
@@ -128,7 +141,7 @@ class Region:
         for watch in forward.at_each_save:
             watch()
         if not forward.holds:
-            with _torch.unobserved():
+            with unobserved():
                 self.check.sample_early(slot)
                 if self.row is not None:
                     forward.dropped.update(_own_storages([slot]))
@@ -143,7 +156,7 @@ class Region:
         if not (slots := self._live_slots()):
             self.keep()
             return
-        with _torch.unobserved():
+        with unobserved():
             if obstacle := forward.obstacle or self.snapshot.seal():
                 self.keep()
                 self._announce(obstacle, slots, forward.holds)
@@ -209,8 +222,8 @@ class Region:
     # ------------------------------------------------------------ the backward
 
     def notice_own_backward(self) -> None:
-        is_running = _torch.current_backward_id() != -1
-        if is_running and not _torch.is_inside_grad_call(self.forward.thread):
+        is_running = current_backward_id() != -1
+        if is_running and not is_inside_grad_call(self.forward.thread):
             self.forward.obstacle = BACKWARD_INSIDE
 
     def recompute(self, key: object) -> dict[int, Tensor]:
@@ -229,7 +242,7 @@ class Region:
             snapshot.replay(recompute.run)
             must_match = not self.early_stop and self.forward is None
             tensors = recompute.take_tensors(len(self.slots), must_match)
-            with _torch.unobserved():
+            with unobserved():
                 _backward.enforce(self.check.verdict(tensors, recompute.outputs, recompute.causes))
         finally:
             recompute.let_go()
@@ -242,7 +255,7 @@ class Region:
         return tensors
 
 
-@_torch.never_compiled
+@never_compiled
 def _hand_back(slot: Slot) -> Tensor:
     region: Region = slot.region
     if region.forward is not None:
@@ -251,12 +264,12 @@ def _hand_back(slot: Slot) -> Tensor:
         raise _in_place_error(slot)
     if slot.tensor is not None:
         return slot.tensor
-    key = _torch.current_group() or _torch.current_backward_id()
+    key = current_group() or current_backward_id()
     tensors = region.recomputed.get(key)
     if tensors is None or slot.index not in tensors:
         tensors = region.recompute(key)
-    node = _torch.current_node()
-    if isinstance(node, _torch.PythonNode):  # its backward may read ctx.saved_tensors twice
+    node = current_node()
+    if isinstance(node, PythonNode):  # its backward may read ctx.saved_tensors twice
         node.register_hook(functools.partial(_drop, weakref.ref(region), key, slot.index))
         tensor = tensors[slot.index]
     else:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._elements import Found, Piece, bytes_of
-from ._tensors import readable
+from .._base.elements import Found, Piece, bytes_of
+from .._base.tensors import readable
+from .._torch.modes import bare_kernels
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
 # the last digit, and later operators magnify that.
@@ -85,7 +85,7 @@ def _batches(found: dict[int, Found]) -> Sequence[_Batch]:
     for key, piece in found.items():
         if isinstance(piece, Tensor):
             groups.setdefault((piece.device, piece.dtype), {})[key] = piece
-    with _torch.bare_kernels():
+    with bare_kernels():
         return [
             _Batch(list(group), [p.nbytes for p in group.values()], torch.cat([*group.values()]))
             for group in groups.values()

@@ -16,15 +16,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._elements import Found, sample_of
-from ._errors import USE_EXECUTOR, CheckpointError, Site
-from ._samples import TF32_TOLERANCE, TOLERANCE, Samples, digest
-from ._slot import Slot, describe
-from ._tensors import is_capturing, tensors_in
+from .._base.elements import Found, sample_of
+from .._base.errors import USE_EXECUTOR, CheckpointError, Site
+from .._base.tensors import is_capturing, tensors_in
+from .._saved.slot import Slot, describe
+from .._torch.devices import autocast_devices
+from .._torch.engine import sequence_number
+from .._torch.modes import bare_kernels
+from .samples import TF32_TOLERANCE, TOLERANCE, Samples, digest
 
 if TYPE_CHECKING:
-    from ._trace import Trace
+    from .trace import Trace
 
 _UNSEEN_STATE = (
     "it reads something that changed after the forward and that is not rewound, such as a global, "
@@ -96,7 +98,7 @@ class Check:
         if self.compares_values and slot.anchor is None and slot.producer is not None:
             piece = None if slot.tensor is None else self.piece_of(slot.tensor)
             if isinstance(piece, Tensor):  # a view would keep the whole tensor alive
-                with _torch.bare_kernels():
+                with bare_kernels():
                     piece = piece.clone()
             self.early[slot.index] = piece
 
@@ -185,7 +187,7 @@ class Verdict:
 
 def _autocast_tolerance() -> float:
     tolerance = 0.0
-    for device in _torch.autocast_devices():
+    for device in autocast_devices():
         if torch.is_autocast_enabled(device):
             tolerance = max(tolerance, TOLERANCE[torch.get_autocast_dtype(device)])
     return tolerance
@@ -199,7 +201,7 @@ def _nodes_after(witnesses: set[int | None], outputs: list[Tensor], first_node: 
         node = stack.pop()
         if node is None:
             continue
-        number = _torch.sequence_number(node)
+        number = sequence_number(node)
         if number >= first_node and number not in exposed and number not in witnesses:
             exposed.add(number)
             stack += [edge[0] for edge in node.next_functions]

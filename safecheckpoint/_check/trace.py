@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._elements import pick
-from ._errors import user_line
-from ._samples import TOLERANCE, as_tensor, describe_difference, digest
+from .._base.elements import pick
+from .._base.errors import user_line
+from .._torch.modes import TorchDispatchMode, unobserved
+from .samples import TOLERANCE, as_tensor, describe_difference, digest
 
 _CONTEXT = 3
 # Hooks detach, and autocast caches its casts, so these run a different number of times by right.
@@ -35,7 +35,7 @@ def _describe(value: Any) -> str:
     return repr(value) if isinstance(value, (int, float, str)) else type(value).__name__
 
 
-class _Recorder(_torch.TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
     def __init__(self, operators: list[_Operator], exact: bool) -> None:
         super().__init__()
         self.operators, self.exact = operators, exact
@@ -47,7 +47,7 @@ class _Recorder(_torch.TorchDispatchMode):
             # Later results are often workspaces, and empty() has no values to compare.
             first = output[0] if isinstance(output, (tuple, list)) and output else output
             has_values = isinstance(first, Tensor) and "empty" not in name
-            with _torch.unobserved():
+            with unobserved():
                 result = self._sample(first) if has_values else None
                 call = f"{name}({', '.join(map(_describe, args))})"
             self.operators.append(_Operator(call, "{}:{}".format(*user_line()), result))
@@ -73,7 +73,7 @@ class Trace:
         return _Recorder(self.recompute, self.exact)
 
     def explain(self, tolerance: float) -> str:
-        with _torch.unobserved():
+        with unobserved():
             index, reason = self._first_parting(tolerance)
         lines = [f"The passes part at operator {index + 1}: {reason}."]
         lines += [f"  both       {op}" for op in self.forward[max(index - _CONTEXT, 0) : index]]

@@ -1,0 +1,118 @@
+"""Errors and warnings, and the place in the user's code that they point to."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import warnings
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY_FOLDERS = (_PACKAGE + os.sep, os.path.dirname(torch.__file__) + os.sep)
+_LONGEST_TRACEBACK = 60
+
+USE_EXECUTOR = (
+    "use safecheckpoint.reentrant.checkpoint, or, for code that passes use_reentrant=True, "
+    'safecheckpoint.patch(reentrant="executor")'
+)
+
+
+class CheckpointError(torch.utils.checkpoint.CheckpointError):
+    """A checkpointed call cannot give the result of the plain call."""
+
+
+class CheckpointWarning(UserWarning):
+    """A checkpointed call keeps its activations: its results are right, but it saves no memory."""
+
+
+class ReentrantDepthError(RuntimeError):
+    """Backward calls are nested deeper than ``reentrant.limits`` allows."""
+
+
+class Obstacle(NamedTuple):
+    """Why a region cannot be replayed, and what its author can do about it."""
+
+    cause: str
+    fix: str
+
+
+BACKWARD_INSIDE = Obstacle(
+    "backward() ran inside it, and a recompute would add those gradients again",
+    "use torch.autograd.grad there, or move that backward out of the region",
+)
+
+
+class Site(NamedTuple):
+    """Where a checkpointed call was made, and what it called."""
+
+    file: str
+    line: int
+    name: str
+
+    @classmethod
+    def of_call(cls, function: Any) -> Site:
+        return _site(*user_line(), _name_of(function))
+
+    def __str__(self) -> str:
+        return f"{self.name}, checkpointed at {self.file}:{self.line}"
+
+    def error(self, problem: str, cause: str, fix: str, details: str = "") -> CheckpointError:
+        lines = [f"{self}: {problem}.", f"Likely cause: {cause}.", f"What to do: {fix}.", details]
+        return CheckpointError("\n".join(filter(None, lines)))
+
+
+_site = functools.lru_cache(maxsize=1024)(Site)
+
+
+def user_line() -> tuple[str, int]:
+    """The innermost line on the stack that is neither ours nor torch's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    owner = getattr(function, "__self__", None) if not isinstance(function, nn.Module) else function
+    if owner is function or (owner is not None and getattr(function, "__name__", "") == "__call__"):
+        return type(owner).__name__
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+_warned: set[tuple[str, int]] = set()
+
+
+def warn_kept(site: Site, obstacle: Obstacle) -> None:
+    """Say once for each call site that its activations are kept."""
+    if (site.file, site.line) not in _warned:
+        message = (
+            f"{site}, keeps its activations because {obstacle.cause}. "
+            f"The results are right, but no memory is saved. To save it, {obstacle.fix}."
+        )
+        warnings.warn_explicit(message, CheckpointWarning, site.file, site.line)
+        _warned.add((site.file, site.line))
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11) and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+
+
+def shorten_traceback(error: BaseException) -> None:
+    """Keep the innermost frames of an error that is on its way up through many nested levels."""
+    entries: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    if len(entries) > _LONGEST_TRACEBACK:
+        error.__traceback__ = entries[-_LONGEST_TRACEBACK // 2]
+        add_note(error, "safecheckpoint left out the frames of some nested backward calls.")

@@ -1,0 +1,1 @@
+"""Whether the forward and the recompute agree."""

@@ -1,0 +1,50 @@
+"""The autograd engine: its graph nodes, the running backward call, and the way in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+_C: Any = torch._C
+_autograd: Any = _C._autograd
+
+next_sequence_number: Callable[[], int] = _autograd._get_sequence_nr
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+current_node: Callable[[], Any] = _C._current_autograd_node
+current_backward_id: Callable[[], int] = _C._current_graph_task_id
+backward_retains_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
+is_multithreading_enabled: Callable[[], bool] = _C._is_multithreading_enabled
+set_multithreading_enabled: Callable[[bool], None] = _C._set_multithreading_enabled
+input_metadata = attrgetter("_input_metadata")
+PythonNode: Any = _C._FunctionBase
+LeafNode: Any = _C._functions.AccumulateGrad
+_engine: Any = torch.autograd.Variable._execution_engine
+run_engine: Callable[..., Any] = _engine.run_backward
+at_end_of_backward: Callable[[Callable[[], None]], None] = _engine.queue_callback
+ENGINE_ENTRY = "_engine_run_backward"  # the global through which backward() and grad() call it
+ENGINE_DEPTH = 60  # nested calls on one thread, after which the engine moves to a pool thread
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def is_inside_grad_call(thread: int) -> bool:
+    """Whether the innermost autograd call on a thread is ``grad()`` and not ``backward()``."""
+    frame: Any = sys._current_frames().get(thread)
+    while frame is not None:
+        if frame.f_globals is vars(torch.autograd) and frame.f_code.co_name in ("grad", "backward"):
+            return frame.f_code.co_name == "grad"
+        frame = frame.f_back
+    return False
+
+
+def extend_node_class(function: Any, mixin: type) -> None:
+    """Give the graph nodes of an autograd Function the methods of a mixin."""
+    nodes = function._backward_cls
+    function._backward_cls = type(nodes.__name__, (mixin, nodes), {})

@@ -1,0 +1,50 @@
+"""Saved-tensor hooks: the stack of (pack, unpack) pairs that autograd consults at each save."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+_autograd: Any = torch._C._autograd
+
+push_hooks: Callable[..., None] = _autograd._push_saved_tensors_default_hooks
+pop_hooks: Callable[[], None] = _autograd._pop_saved_tensors_default_hooks
+HOOKS_REFUSED = "don't yet support saved tensor hooks"  # in torch.func's error
+_CAN_READ_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")  # torch 2.8
+
+
+def current_hooks() -> Hooks | None:
+    """The innermost saved-tensor hooks, on releases that can tell."""
+    return _autograd._top_saved_tensors_default_hooks(False) if _CAN_READ_HOOKS else None
+
+
+def hooks_are_active() -> bool:
+    if _CAN_READ_HOOKS:
+        return current_hooks() is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("probe"):  # refused under hooks
+            return False
+    except RuntimeError:
+        return True
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.clone()
+
+
+def save_through_hooks(tensor: Tensor) -> Callable[[], Tensor]:
+    """Pack a tensor with the active hooks, and return the call that unpacks it."""
+    if hooks := current_hooks():
+        return functools.partial(hooks[1], hooks[0](tensor))
+    holder = _Save.apply(torch.empty(0, requires_grad=True), [tensor.detach()])
+    return lambda: holder.grad_fn.saved_tensors[0]

@@ -1,0 +1,27 @@
+"""The tables in which ``nn.Module`` keeps its parameters, buffers, children and hooks."""
+
+from __future__ import annotations
+
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+MODULE_KEYS = {"training", "_parameters", "_buffers", "_modules"}  # those that are not hooks
+module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
+forward_pre_hooks = attrgetter("_forward_pre_hooks")
+_cleanup_hooks = attrgetter("_forward_hooks_always_called")
+_HOOK_TABLES = [name for name in MODULE_INTERNALS if "hooks" in name]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def has_cleanup_hooks(modules: list[list[nn.Module]]) -> bool:
+    """Whether an ``always_call`` forward hook exists. torch runs those only for an Exception."""
+    return bool(nn.modules.module._global_forward_hooks_always_called) or any(
+        map(_cleanup_hooks, chain.from_iterable(modules))
+    )
