@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 
 import safecheckpoint
 from safecheckpoint import CheckpointWarning, checkpoint
@@ -109,6 +110,12 @@ def assert_kept(program, cause):
     with pytest.warns(CheckpointWarning, match=cause) as caught:
         assert outcome(program, checkpoint) == expected
     assert len(caught) == 1
+
+
+class Offset(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result + 1 if func is torch.cos else result
 
 
 class Storages(list):

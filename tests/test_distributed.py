@@ -9,6 +9,7 @@ needs_fsdp2_on_cpu = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [
@@ -24,6 +25,7 @@ def test_equal_to_checkpointing_off(names):
     assert [output.count(f"{name}: ok") for name in names] == [2] * len(names)
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_job():
     done = python("-m", "ranks", "error_on_one_rank", check=False)
     assert done.returncode != 0 and "error_on_one_rank: ok" not in done.stdout

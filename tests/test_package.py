@@ -18,6 +18,7 @@ print(int(norm.num_batches_tracked), safecheckpoint.__file__)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_works_outside_the_checkout(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
@@ -55,6 +56,7 @@ def test_private_torch_names_live_in_one_module():
     assert not [name for name in imports if name.startswith("torch") and "._" in name]
 
 
+@pytest.mark.slow
 def test_the_recurrence_example():
     lines = python(ROOT / "examples" / "long_recurrence.py", "--steps=3000").stdout.splitlines()
     megabytes = {line[:22].strip(): float(line[22:].split()[0]) for line in lines[2:]}
@@ -62,6 +64,7 @@ def test_the_recurrence_example():
     assert megabytes["reentrant.checkpoint"] < megabytes["no checkpointing"] / 4
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run():
     options = ("--only=budget", "--rounds=1", "--device=cpu")
     lines = python("-m", "benchmarks", *options, timeout=600).stdout.splitlines()

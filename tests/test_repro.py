@@ -61,11 +61,13 @@ def test_every_script_is_listed():
     assert scripts == set(RESULTS) and all(f"`{name}.py`" in table for name in scripts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESULTS)
 def test_right_under_the_patch(name):
     assert_right(name)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(_torch.RELEASE != (2, 13), reason="the faults are recorded for torch 2.13")
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_script_detects_its_fault(name):
@@ -73,6 +75,7 @@ def test_the_script_detects_its_fault(name):
     assert done.returncode != 0 and FAULTS[name] in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "runs"),
     [("abort_after_worker_failure", 30), ("deep_reentrancy", 30), ("two_devices", 10)],

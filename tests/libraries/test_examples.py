@@ -2,6 +2,7 @@
 
 import hashlib
 
+import pytest
 import torch
 from helpers import ROOT, python, recomputes
 
@@ -31,6 +32,7 @@ def test_same_losses_and_gradients_with_less_memory(patched):
     assert recomputes(report) == 2 * 6
 
 
+@pytest.mark.slow
 def test_the_command():
     script = ROOT / "examples" / "finetune.py"
     assert "import safecheckpoint" not in script.read_text()

@@ -63,6 +63,7 @@ def assert_both_ranks_patched(tmp_path, body, *launcher):
     assert "rank 0: 1;" in done.stdout and "rank 1: 1;" in done.stdout
 
 
+@pytest.mark.slow
 def test_lightnings_relaunch(tmp_path):
     body = f"""
         import lightning
@@ -82,6 +83,7 @@ def test_lightnings_relaunch(tmp_path):
     assert_both_ranks_patched(tmp_path, body)
 
 
+@pytest.mark.slow
 def test_accelerate_launch(tmp_path):
     body = """
         norm = torch.nn.BatchNorm1d(2)
@@ -94,6 +96,7 @@ def test_accelerate_launch(tmp_path):
     assert_both_ranks_patched(tmp_path, body, *launcher, *address)
 
 
+@pytest.mark.slow
 def test_accelerates_fsdp2_helper():
     done = python("-m", "ranks", "accelerate_helper", timeout=240)
     assert done.stdout.count("accelerate_helper: ok") == 2

@@ -37,6 +37,7 @@ def saved_behind(node):
     return (name for name in dir(node) if name.startswith("_raw_saved"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
 def test_module(info, training):

@@ -109,7 +109,7 @@ def test_the_executor_nests_deeply_where_it_cannot_flatten():
     assert (
         run_code("""
         import threading
-        from test_executor import *
+        from tests.reentrant.executor.test_executor import *
         x, w = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
         levels = []
         recurse(nest, lambda inner, t: inner(t * w) * w, 1000, x, levels.append).backward()

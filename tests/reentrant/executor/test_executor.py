@@ -146,7 +146,7 @@ def test_20000_siblings():
     assert (
         run_code("""
         import torch
-        from test_executor import nest
+        from tests.reentrant.executor.test_executor import nest
         x = torch.ones(1, requires_grad=True)
         def body(t):
             return torch.stack([nest(torch.neg, t * 2) for _ in range(20_000)]).sum()
