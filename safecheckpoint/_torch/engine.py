@@ -21,6 +21,7 @@ backward_retains_graph: Callable[[], bool] = _autograd._get_current_graph_task_k
 is_multithreading_enabled: Callable[[], bool] = _C._is_multithreading_enabled
 set_multithreading_enabled: Callable[[bool], None] = _C._set_multithreading_enabled
 input_metadata = attrgetter("_input_metadata")
+leaf_tensor: Callable[[Any], torch.Tensor] = attrgetter("variable")  # of a LeafNode
 PythonNode: Any = _C._FunctionBase
 LeafNode: Any = _C._functions.AccumulateGrad
 _engine: Any = torch.autograd.Variable._execution_engine

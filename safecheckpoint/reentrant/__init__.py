@@ -1,6 +1,8 @@
 """A backward inside a backward, without the stack.
 
-The ``backward`` of a ``reentrant.Function`` yields its nested calls, and one loop runs them.
+torch's engine recurses when a backward calls ``backward()`` or ``grad()``, so deep nesting runs out
+of stack or threads. The ``backward`` of a ``reentrant.Function`` yields such calls instead, and one
+loop, in ``_executor/``, runs them. Code that cannot yield is bounded by ``_guard/``.
 """
 
 from ._checkpoint import checkpoint

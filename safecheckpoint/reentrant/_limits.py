@@ -1,9 +1,14 @@
-"""The bound on nested backward calls, so that endless recursion ends in an error."""
+"""The bound on nested backward calls.
+
+The executor and the guard both take away the stack overflow that used to end an endless recursion,
+which would now go on until memory ran out. So both count their depth, and check it here.
+"""
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any
+
+from torch.autograd.graph import Node
 
 from .._base.errors import ReentrantDepthError
 
@@ -11,6 +16,8 @@ DEFAULT_MAX_DEPTH = 10_000
 
 
 class _Limits:
+    """The context manager that ``limits`` returns."""
+
     def __init__(self, max_depth: int) -> None:
         self.max_depth = max_depth
 
@@ -27,7 +34,15 @@ _active = [_Limits(DEFAULT_MAX_DEPTH)]
 
 
 def limits(max_depth: int = DEFAULT_MAX_DEPTH) -> AbstractContextManager[None]:
-    """Inside the ``with`` block, allow ``max_depth`` nested backward calls, on every thread."""
+    """Inside the ``with`` block, allow ``max_depth`` nested backward calls, on every thread.
+
+    Args:
+        max_depth: a call that is nested deeper raises ``ReentrantDepthError``.
+
+    Example:
+        >>> with reentrant.limits(max_depth=1_000_000):
+        ...     loss.backward()
+    """
     if isinstance(max_depth, bool) or not isinstance(max_depth, int):
         raise TypeError(f"max_depth must be an integer such as 100_000, not {max_depth!r}.")
     if max_depth < 1:
@@ -35,11 +50,16 @@ def limits(max_depth: int = DEFAULT_MAX_DEPTH) -> AbstractContextManager[None]:
     return _Limits(max_depth)
 
 
-def check_depth(depth: int, node: Any) -> None:
+def function_name(node: Node) -> str:
+    """The name of the autograd Function that a node belongs to."""
+    return type(node).__name__.removesuffix("Backward")
+
+
+def check_depth(depth: int, node: Node | None) -> None:
     """Refuse the nested call that ``node``'s backward makes, if it would be too deep."""
     limit = _active[-1].max_depth
     if depth > limit:
-        name = "a hook" if node is None else type(node).__name__.removesuffix("Backward")
+        name = "a hook" if node is None else function_name(node)
         raise ReentrantDepthError(
             f"Backward calls are nested more than {limit:,} deep, in the backward of {name}. "
             "If the recursion is meant to end, raise the limit around the outermost backward: "

@@ -1,69 +1,69 @@
-"""The nested calls that a generator backward yields."""
+"""Requests: the nested calls that a generator backward yields.
+
+``reentrant.grad`` and ``reentrant.backward`` take the arguments of their namesakes in
+``torch.autograd``, and compute nothing. They check those arguments at once, so that a mistake is
+raised at the user's line, and return a record for the executor to carry out.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
 from .._torch.engine import input_metadata, run_engine
 
-Tensors = Tensor | GradientEdge | Sequence[Tensor | GradientEdge]
-Gradients = Tensor | Sequence[Tensor | None] | None
+# Somewhere in a graph at which a gradient can be given or asked for.
+Place = Tensor | GradientEdge
+Places = Place | Sequence[Place]
+GivenGradients = Tensor | Sequence[Tensor | None] | None
+# What a yield gives back: the gradients for ``grad``, and None for ``backward``.
+Answer = tuple[Tensor | None, ...] | None
 
 
 class _Thread(threading.local):
-    # The running backward's requests that it has not yielded yet.
+    # The running backward's requests that it has not yielded yet. None outside such a backward.
     unyielded: list[Request] | None = None
 
 
 thread = _Thread()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
-    __slots__ = (
-        "accumulates", "allow_unused", "create_graph", "gradients", "inputs", "materialize",
-        "meets_stops", "outputs", "retain_graph",
-    )  # fmt: skip
+    """One nested call, with its arguments checked."""
 
-    def __init__(
-        self,
-        outputs: Tensors,
-        gradients: Gradients,
-        inputs: Tensors | None,
-        retain_graph: bool | None,
-        create_graph: bool,
-        accumulates: bool,
-    ) -> None:
-        if thread.unyielded is None:
-            raise RuntimeError(
-                "reentrant.grad and reentrant.backward make a request that only the backward of a "
-                "reentrant.Function can yield. Elsewhere, call torch.autograd.grad or backward."
-            )
-        self.outputs = _as_tuple(outputs, "outputs")
-        self.gradients = _complete(self.outputs, gradients)
-        self.inputs = () if inputs is None else _as_tuple(inputs, "inputs")
-        if inputs is not None and not self.inputs:
-            raise RuntimeError("inputs is empty. Name at least one tensor.")
-        self.retain_graph = bool(create_graph if retain_graph is None else retain_graph)
-        self.create_graph, self.accumulates = bool(create_graph), accumulates
-        self.allow_unused = self.materialize = False
-        # Whether a reentrant.Function may lie in its graph. Planning finds out.
-        self.meets_stops = True
-        thread.unyielded.append(self)
+    # Where the nested backward starts.
+    outputs: tuple[Place, ...]
+    # One gradient for each output.
+    gradients: tuple[Tensor, ...]
+    # Where gradients are wanted. It is empty if they are wanted at every leaf.
+    inputs: tuple[Place, ...]
+    # Whether the graph keeps its saved tensors for another backward.
+    retain_graph: bool
+    # Whether the gradients get a graph of their own.
+    create_graph: bool
+    # True for ``backward``, which adds to ``.grad``, and False for ``grad``, which returns.
+    accumulates: bool
+    # Whether an input that the graph does not use gets None, and not an error.
+    allow_unused: bool = False
+    # Whether such an input gets zeros.
+    materialize: bool = False
+    # Whether a reentrant.Function may lie in the graph. Planning finds out.
+    may_have_stops: bool = True
 
-    def run(self, roots: Any, gradients: Any) -> Any:
+    def run(self, roots: tuple[Place, ...], gradients: tuple[Tensor, ...]) -> Answer:
         """Have torch's engine finish this request from the given roots."""
         return run_engine(
             roots, gradients, self.retain_graph, self.create_graph, self.inputs, True,
             self.accumulates,
         )  # fmt: skip
 
-    def answer(self, results: Any) -> tuple[Tensor | None, ...] | None:
+    def answer(self, results: Answer) -> Answer:
         """What the yield gives back, from what the engine returned."""
         if self.accumulates:
             return None
@@ -79,7 +79,31 @@ class Request:
         return tuple(answer)
 
 
-def zeros_at(place: Any) -> Tensor:
+def _make_request(
+    outputs: Places,
+    gradients: GivenGradients,
+    inputs: Places | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+    accumulates: bool,
+) -> Request:
+    if thread.unyielded is None:
+        raise RuntimeError(
+            "reentrant.grad and reentrant.backward make a request that only the backward of a "
+            "reentrant.Function can yield. Elsewhere, call torch.autograd.grad or backward."
+        )
+    roots = _as_tuple(outputs, "outputs")
+    complete = _complete(roots, gradients)
+    targets = () if inputs is None else _as_tuple(inputs, "inputs")
+    if inputs is not None and not targets:
+        raise RuntimeError("inputs is empty. Name at least one tensor.")
+    retain = bool(create_graph if retain_graph is None else retain_graph)
+    request = Request(roots, complete, targets, retain, bool(create_graph), accumulates)
+    thread.unyielded.append(request)
+    return request
+
+
+def zeros_at(place: Place | tuple[Node, int]) -> Tensor:
     """Zeros in the shape of a tensor, or of the gradient that an edge takes."""
     if isinstance(place, Tensor):
         return torch.zeros_like(place)
@@ -87,7 +111,7 @@ def zeros_at(place: Any) -> Tensor:
     return torch.zeros(metadata.shape, dtype=metadata.dtype, device=metadata.device)
 
 
-def _as_tuple(values: Any, name: str) -> tuple[Any, ...]:
+def _as_tuple(values: Places, name: str) -> tuple[Place, ...]:
     if isinstance(values, (Tensor, GradientEdge)):
         values = (values,)
     elif isinstance(values, Iterable):
@@ -106,8 +130,11 @@ def _as_tuple(values: Any, name: str) -> tuple[Any, ...]:
     return values
 
 
-def _complete(outputs: tuple[Any, ...], gradients: Gradients) -> tuple[Tensor, ...]:
-    """torch's own version of this imports sympy, which is too deep for a low recursion limit."""
+def _complete(outputs: tuple[Place, ...], gradients: GivenGradients) -> tuple[Tensor, ...]:
+    """Check the given gradients, and fill in ones for scalar outputs.
+
+    torch has a function for this, but it imports sympy, which overflows a low recursion limit.
+    """
     if gradients is None:
         gradients = (None,) * len(outputs)
     given = (gradients,) if isinstance(gradients, Tensor) else tuple(gradients)
@@ -134,32 +161,59 @@ def _complete(outputs: tuple[Any, ...], gradients: Gradients) -> tuple[Tensor, .
 
 
 def grad(
-    outputs: Tensors,
-    inputs: Tensors,
-    grad_outputs: Gradients = None,
+    outputs: Places,
+    inputs: Places,
+    grad_outputs: GivenGradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
     allow_unused: bool | None = None,
     materialize_grads: bool = False,
 ) -> Request:
-    """``torch.autograd.grad`` as a request: ``(gx,) = yield reentrant.grad(y, x, g)``."""
+    """``torch.autograd.grad`` as a request. Yielding it gives a tuple with each input's gradient.
+
+    Args:
+        outputs: the tensors to differentiate.
+        inputs: the tensors whose gradients are wanted.
+        grad_outputs: the gradient of each output. A scalar output needs none.
+        retain_graph: keep the graph for another request. The default is ``create_graph``.
+        create_graph: make the gradients differentiable.
+        allow_unused: give None, and not an error, for an input that no output depends on.
+        materialize_grads: give zeros for such an input.
+
+    Example, in the backward of a ``reentrant.Function``::
+
+        (gx,) = yield reentrant.grad(y, x, g)
+    """
     if materialize_grads and allow_unused is False:
         raise ValueError("materialize_grads=True needs allow_unused to be True or left out.")
     if inputs is None:
         raise TypeError("reentrant.grad needs inputs. To fill .grad, yield reentrant.backward.")
-    request = Request(outputs, grad_outputs, inputs, retain_graph, create_graph, False)
+    request = _make_request(outputs, grad_outputs, inputs, retain_graph, create_graph, False)
     request.allow_unused, request.materialize = bool(allow_unused), materialize_grads
     return request
 
 
 def backward(
-    tensors: Tensors,
-    grad_tensors: Gradients = None,
+    tensors: Places,
+    grad_tensors: GivenGradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
-    inputs: Tensors | None = None,
+    inputs: Places | None = None,
 ) -> Request:
-    """``torch.autograd.backward`` as a request: ``yield reentrant.backward(y, g)``."""
-    return Request(tensors, grad_tensors, inputs, retain_graph, create_graph, True)
+    """``torch.autograd.backward`` as a request. Yielding it adds to the leaves' ``.grad``.
+
+    Args:
+        tensors: the tensors to differentiate.
+        grad_tensors: the gradient of each. A scalar needs none.
+        retain_graph: keep the graph for another request. The default is ``create_graph``.
+        create_graph: make the gradients differentiable.
+        inputs: add only to the ``.grad`` of these tensors.
+
+    Example, in the backward of a ``reentrant.Function``::
+
+        yield reentrant.backward(y, g)
+        return x.grad
+    """
+    return _make_request(tensors, grad_tensors, inputs, retain_graph, create_graph, True)

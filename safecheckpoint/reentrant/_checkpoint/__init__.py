@@ -30,8 +30,8 @@ from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.engine import LeafNode, next_sequence_number, sequence_number
 from ..._torch.modes import active_transform, unobserved
 from ..._torch.tensors import is_parameter, tensor_hooks, version_of
+from .._executor.node import SECOND_BACKWARD
 from .._function import Function
-from .._node import SECOND_BACKWARD
 from .._requests import grad
 from .reads import Reads, Substitute, is_differentiable, substituted
 

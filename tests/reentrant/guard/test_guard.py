@@ -27,7 +27,9 @@ PRELUDE = """
 """
 
 
+@pytest.mark.slow
 def test_endless_recursion_ends_in_an_error():
+    """On torch's engine this starts threads until the process dies."""
     assert run_code(
         PRELUDE
         + """
@@ -61,6 +63,7 @@ def test_recursion_through_a_hook():
 
 
 def test_ctrl_c_stops_the_deepest_thread_before_backward_returns():
+    """Only the main thread gets a Ctrl-C, so the deepest thread would go on working."""
     assert run_code(
         PRELUDE
         + """
@@ -81,7 +84,9 @@ def test_ctrl_c_stops_the_deepest_thread_before_backward_returns():
     ).split() == ["stopped", "interrupted", "1", "1.0"]
 
 
+@pytest.mark.slow
 def test_modes_and_hooks_cross_to_the_new_threads():
+    """A new thread starts without them, so work at depth would go uncounted and unpacked."""
     seen = run_code(
         PRELUDE
         + """
@@ -105,11 +110,13 @@ def test_modes_and_hooks_cross_to_the_new_threads():
     assert seen == ["True", "cpu", "16", "2" if can_read_hooks else "0"]
 
 
+@pytest.mark.slow
 def test_the_executor_nests_deeply_where_it_cannot_flatten():
     assert (
         run_code("""
         import threading
-        from tests.reentrant.executor.test_executor import *
+        import torch
+        from tests.reentrant.nesting import nest, recurse
         x, w = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
         levels = []
         recurse(nest, lambda inner, t: inner(t * w) * w, 1000, x, levels.append).backward()
@@ -119,6 +126,7 @@ def test_the_executor_nests_deeply_where_it_cannot_flatten():
     )
 
 
+@pytest.mark.slow
 def test_an_ordinary_backward_keeps_its_threads():
     lines = run_code("""
         import threading, torch, safecheckpoint, second_device

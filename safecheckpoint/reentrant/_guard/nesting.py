@@ -1,7 +1,8 @@
-"""The guard for code that calls ``backward()`` or ``grad()`` inside a backward.
+"""Run a nested engine call on the calling thread, or on a fresh one when the stack is nearly full.
 
-Such a call blocks, so it cannot be stackless. It is bounded instead: it does all its work on the
-calling thread, and moves on to a fresh one before the stack or the engine's own limit runs out.
+Left to itself, the engine hands nested work to a device's thread, and moves to a pool thread every
+60 levels. The first can deadlock, and the second loses the caller's context and leaks threads. So
+each nested call runs with the engine's multithreading off, and we change threads before it would.
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 
-from .._base.errors import shorten_traceback
-from .._torch.engine import (
+from ..._base.errors import shorten_traceback
+from ..._torch.engine import (
     ENGINE_DEPTH,
     current_backward_id,
     current_node,
@@ -24,29 +25,35 @@ from .._torch.engine import (
     set_multithreading_enabled,
     set_sequence_number,
 )
-from .._torch.modes import unobserved
-from ._handover import Chain, continue_in_thread
-from ._limits import check_depth
+from ..._torch.modes import unobserved
+from .._limits import check_depth
+from .handover import Chain, continue_in_thread
 
-# The executor's own calls come on top, and the engine must never be the one to move.
+T = TypeVar("T")
+
+# We must change threads before the engine does. The margin is for the executor's own engine calls,
+# which never change threads.
 _LEVELS_A_THREAD = ENGINE_DEPTH - 2
 
 
 class _Thread(threading.local):
-    depth = 0  # nested calls in progress, on this thread and on those that it continues
-    levels = 0  # those on this thread's stack
+    # The nested calls in progress, on this thread and on the threads that are waiting for it.
+    depth = 0
+    # How many of those are on this thread's own stack.
+    levels = 0
+    # Set on a thread that the guard started.
     chain: Chain | None = None
 
 
 thread = _Thread()
 
 
-def guarded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap torch's entry into its engine."""
+def guarded(run_backward: Callable[..., T]) -> Callable[..., T]:
+    """Wrap the function through which ``backward()`` and ``grad()`` call torch's engine."""
 
     @functools.wraps(run_backward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if current_backward_id() != -1:
+    def run(*args: object, **kwargs: object) -> T:
+        if current_backward_id() != -1:  # This call is inside another backward.
             check_depth(thread.depth + 1, current_node())
             return run_nested(functools.partial(run_backward, *args, **kwargs))
         try:
@@ -58,7 +65,7 @@ def guarded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def run_here(call: Callable[..., Any], *args: Any) -> Any:
+def run_here(call: Callable[..., T], *args: object) -> T:
     """Make a nested engine call on this thread.
 
     If its work went to a device's thread, this one would start a sibling branch while it waited,
@@ -74,19 +81,19 @@ def run_here(call: Callable[..., Any], *args: Any) -> Any:
         return call(*args)
     except BaseException as error:
         shorten_traceback(error)
-        raise error  # on Python 3.10, a bare raise would bring the long traceback back
+        raise error  # On Python 3.10, a bare raise would bring the long traceback back.
     finally:
         set_multithreading_enabled(was_enabled)
         thread.depth, thread.levels = depth, levels
 
 
-def run_nested(call: Callable[..., Any], *args: Any) -> Any:
-    """Make a nested engine call that may lead to many more."""
+def run_nested(call: Callable[..., T], *args: object) -> T:
+    """Make a nested engine call that may lead to many more, on a new thread if need be."""
     if thread.levels < _LEVELS_A_THREAD and not _stack_is_half_full():
         return run_here(call, *args)
     depth, chain = thread.depth, thread.chain or Chain()
 
-    def go_on() -> Any:
+    def go_on() -> T:
         thread.depth, thread.chain = depth, chain
         try:
             return run_here(call, *args)
@@ -98,7 +105,7 @@ def run_nested(call: Callable[..., Any], *args: Any) -> Any:
 
 
 def _stack_is_half_full() -> bool:
-    """Half, because the next level's needs are unknown, and calls through C count too."""
+    """Half is a safe margin: the next level's needs are unknown, and calls through C use stack."""
     try:
         sys._getframe(sys.getrecursionlimit() // 2)
     except ValueError:
@@ -110,7 +117,8 @@ def empty_queue() -> None:
     """Drop the nodes that a failed backward left in this thread's queue.
 
     They would hold their data until the thread ended, and a Python node that is freed then aborts
-    an interpreter that is shutting down. Any backward drops those that it finds in front of it.
+    an interpreter that is shutting down. The engine drops such nodes when it meets them, so this
+    runs a tiny backward whose only node has the lowest priority and is therefore reached last.
     """
     with unobserved(), torch.inference_mode(False), torch.enable_grad():
         last = torch.zeros((), device="cpu", requires_grad=True).clone()

@@ -1,7 +1,8 @@
 """Go on with a nested backward in a thread of our own, which is joined afterwards.
 
-A new thread inherits nothing, so the caller's settings are carried over by hand. Thread-locals,
-the ownership of an RLock and the profiler cannot be.
+A new thread inherits nothing, so the caller's settings are read before the hand-over and set again
+on the new thread. Thread-locals, the ownership of an RLock and the profiler cannot be carried.
+Ctrl-C reaches only the main thread, so it is passed on to whichever thread is doing the work.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TypeVar
 
 import torch
 
-from .._state import Ambient, carry_recomputing
-from .._torch.devices import accelerator_module
-from .._torch.hooks import current_hooks
-from .._torch.modes import dispatch_modes, set_dispatch_modes, torch_function_switch
+from ..._state import Ambient, carry_recomputing
+from ..._torch.devices import accelerator_module
+from ..._torch.hooks import current_hooks
+from ..._torch.modes import dispatch_modes, set_dispatch_modes, torch_function_switch
+
+T = TypeVar("T")
 
 _SIGNAL_POLL_SECONDS = 0.1
 
@@ -49,6 +52,7 @@ class Chain:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(last, kind)
 
     def raise_if_interrupted(self) -> None:
+        """Stop a thread that had not entered the chain yet when the Ctrl-C was passed on."""
         if self._interruption is not None:
             raise KeyboardInterrupt
 
@@ -65,7 +69,7 @@ class _Surroundings:
         has_streams = hasattr(self.module, "set_stream") and self.module.is_initialized()
         self.stream = self.module.current_stream() if has_streams else None
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], T]) -> T:
         with ExitStack() as stack:
             if self.stream is not None:
                 self.module.set_device(self.stream.device)
@@ -75,17 +79,17 @@ class _Surroundings:
             stack.callback(set_dispatch_modes, [])
             set_dispatch_modes(self.dispatch_modes)
             stack.callback(Ambient.now().leave)
-            torch.autocast_increment_nesting()
+            torch.autocast_increment_nesting()  # The leave() above ends this autocast block.
             self.settings.apply()
             with self.switch():
                 return function()
 
 
-def continue_in_thread(function: Callable[[], Any], chain: Chain) -> Any:
+def continue_in_thread(function: Callable[[], T], chain: Chain) -> T:
     """Call ``function`` on a new thread as if on this one."""
     surroundings, context = _Surroundings(), contextvars.copy_context()
     function = carry_recomputing(function)
-    results: list[Any] = []
+    results: list[T] = []
     errors: list[BaseException] = []
     finished = threading.Event()
 
@@ -98,18 +102,18 @@ def continue_in_thread(function: Callable[[], Any], chain: Chain) -> Any:
                 chain.leave()
         except BaseException as error:
             errors.append(error)
-            chain.leave()
+            chain.leave()  # The Ctrl-C may have arrived in the middle of the first attempt.
         finally:
             finished.set()
 
     worker = threading.Thread(target=work, name="safecheckpoint nested backward")
     interruption = _run_to_end(worker, finished, chain)
-    for variable, value in context.items():
+    for variable, value in context.items():  # What the function set must be set here too.
         if variable.get(context) is not value:
             variable.set(value)
     if interruption is not None:
         errors.append(interruption)
-        del interruption
+        del interruption  # The traceback holds this frame, which must not hold the error.
     if errors:
         raise errors.pop()
     return results[0]
@@ -118,7 +122,7 @@ def continue_in_thread(function: Callable[[], Any], chain: Chain) -> Any:
 def _run_to_end(
     worker: threading.Thread, finished: threading.Event, chain: Chain
 ) -> BaseException | None:
-    """Start the worker and outlast it, whatever interrupts the wait. Return what did."""
+    """Start the worker and wait for its end. Return the exception that interrupted the wait."""
     interruption = None
     try:
         worker.start()
@@ -127,7 +131,7 @@ def _run_to_end(
         while not finished.wait(_SIGNAL_POLL_SECONDS if is_main else None):
             pass
     except BaseException as error:
-        if worker.ident is None and isinstance(error, RuntimeError):  # no thread to be had
+        if worker.ident is None and isinstance(error, RuntimeError):  # It could not start.
             raise
         interruption = error
         chain.interrupt(error)
