@@ -28,6 +28,7 @@ __all__ = [
     "is_patched",
     "is_recomputing",
     "noop_context_fn",
+    "options",
     "patch",
     "reentrant",
     "report",
@@ -49,6 +50,7 @@ _HOMES = {
     "checkpoint_sequential": "._checkpoint",
     "is_patched": "._patch",
     "is_recomputing": "._state",
+    "options": "._options",
     "patch": "._patch",
     "report": "._report",
     "unpatch": "._patch",
@@ -73,6 +75,7 @@ if _typing.TYPE_CHECKING:
     from . import reentrant
     from ._base.errors import CheckpointError, CheckpointWarning, ReentrantDepthError
     from ._checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
+    from ._options import options
     from ._patch.switch import is_patched, patch, unpatch
     from ._report import report
     from ._saved.budget import budget

@@ -1,74 +1,144 @@
-"""The options of a checkpointed call, checked once, with torch's global switches applied."""
+"""The options of a checkpointed call.
+
+They come from three places: the call's own arguments, the ``options`` blocks around it, and torch's
+global switches. ``Options`` merges and checks them once, when the call begins.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass, field
 
 from torch.utils.checkpoint import noop_context_fn
 
+from ._base.scope import Scope
 from ._torch.stock import debug_setting, early_stop_setting
 
-ContextFn = Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]]
+Context = AbstractContextManager[object]
+ContextFn = Callable[[], tuple[Context, Context]]
+
 LEVELS = ("default", "metadata", "exact", "none")
 OPTION_NAMES = ("preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop",
                 "respect_saved_tensors_hooks")  # fmt: skip
+_CHOICES = {
+    "determinism_check": LEVELS,
+    "on_mismatch": ("raise", "warn"),
+    "on_keep": ("warn", "raise"),
+}
 
 
+@dataclass(frozen=True)
 class Options:
-    __slots__ = (
-        "context_fn", "debug", "early_stop", "level", "preserve_rng_state",
-        "respect_saved_tensors_hooks",
-    )  # fmt: skip
+    """What one call was asked to do. The arguments are those of ``checkpoint``."""
 
-    def __init__(
-        self,
-        preserve_rng_state: bool = True,
-        context_fn: ContextFn | None = None,
-        determinism_check: str | None = None,
-        debug: bool = False,
-        early_stop: bool = True,
-        respect_saved_tensors_hooks: bool | None = None,
-    ) -> None:
-        if determinism_check is None:
-            determinism_check = "default"
-        if determinism_check not in LEVELS:
-            raise ValueError(
-                f"determinism_check must be one of {', '.join(map(repr, LEVELS))}, "
-                f"not {determinism_check!r}."
-            )
-        if context_fn is not None and not callable(context_fn):
+    # Streams are rewound with either value. False only says that torch would not have done so.
+    preserve_rng_state: bool = True
+    # Gives the contexts for the two passes. torch's do-nothing default becomes None.
+    context_fn: ContextFn | None = None
+    # One of LEVELS. None takes the level from the ``options`` blocks around the call.
+    determinism_check: str | None = None
+    # Whether to record every operator, so that an error can show where the passes part.
+    debug: bool = False
+    # Whether the recompute may end at the last tensor that the backward needs.
+    early_stop: bool = True
+    # Whether what selective checkpointing stores goes through the hooks around the call.
+    respect_saved_tensors_hooks: bool | None = None
+    # "raise" or "warn": what to do if the recompute disagrees with the forward.
+    on_mismatch: str = field(default="raise", init=False)
+    # "warn" or "raise": what to do if the call cannot be replayed.
+    on_keep: str = field(default="warn", init=False)
+
+    def __post_init__(self) -> None:
+        merged: dict[str, object] = {"determinism_check": "default"}
+        for defaults in scope.all():
+            merged.update(defaults.values)
+        if self.determinism_check is not None:
+            _require_choice("determinism_check", self.determinism_check)
+            del merged["determinism_check"]
+        if self.context_fn is noop_context_fn:
+            merged["context_fn"] = None
+        elif self.context_fn is not None and not callable(self.context_fn):
             raise TypeError(
                 f"context_fn must be a function that returns two context managers, not a "
-                f"{type(context_fn).__name__}. For selective checkpointing, pass "
+                f"{type(self.context_fn).__name__}. For selective checkpointing, pass "
                 "functools.partial(create_selective_checkpoint_contexts, policy)."
             )
-        self.preserve_rng_state = preserve_rng_state
-        self.context_fn = None if context_fn is noop_context_fn else context_fn
-        self.level = determinism_check
-        self.debug = debug_setting(debug)
-        self.early_stop = early_stop_setting(early_stop)
-        self.respect_saved_tensors_hooks = respect_saved_tensors_hooks
+        merged["debug"] = debug_setting(self.debug)
+        merged["early_stop"] = early_stop_setting(self.early_stop)
+        vars(self).update(merged)  # the way to finish a frozen dataclass
 
-    def make_contexts(self) -> tuple[Any, Any]:
+    def make_contexts(self) -> tuple[Context, Context] | tuple[None, None]:
         """The user's contexts for the forward and for the recompute; None without a context_fn."""
         if self.context_fn is None:
             return None, None
-        contexts: Any = self.context_fn()
+        contexts = self.context_fn()
         try:
             forward, recompute = contexts
+            if hasattr(forward, "__enter__") and hasattr(recompute, "__enter__"):
+                return forward, recompute
         except (TypeError, ValueError):
-            forward = recompute = None
-        if not (hasattr(forward, "__enter__") and hasattr(recompute, "__enter__")):
-            raise TypeError(
-                "context_fn must return two context managers, one for the forward and one for the "
-                f"recompute, but it returned {contexts!r}."
-            )
-        return forward, recompute
+            pass
+        raise TypeError(
+            "context_fn must return two context managers, one for the forward and one for the "
+            f"recompute, but it returned {contexts!r}."
+        )
 
 
-def require_callable(function: Any) -> None:
+@dataclass(frozen=True)
+class Defaults:
+    """The context manager that ``options`` returns."""
+
+    values: dict[str, str]  # the options that were given, by name
+
+    def __enter__(self) -> None:
+        scope.enter(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        scope.leave()
+
+
+scope: Scope[Defaults] = Scope("safecheckpoint.options")
+
+
+def options(
+    *,
+    determinism_check: str | None = None,
+    on_mismatch: str | None = None,
+    on_keep: str | None = None,
+) -> Defaults:
+    """Set defaults for the checkpointed calls that are made inside the ``with`` block.
+
+    It is meant for calls inside a library, which you cannot give arguments. The block must hold the
+    forward; the backward may come later. An explicit argument of a call wins, and what a block
+    leaves out comes from the block around it.
+
+    Args:
+        determinism_check: ``"default"``, ``"metadata"``, ``"exact"`` or ``"none"``.
+        on_mismatch: ``"raise"`` (the default), or ``"warn"`` to go on with a recompute that
+            differs from its forward.
+        on_keep: ``"warn"`` (the default), or ``"raise"`` to make it an error that a call cannot be
+            replayed and would keep its activations.
+
+    Example::
+
+        with safecheckpoint.options(on_mismatch="warn"):
+            trainer.train()
+    """
+    given = {"determinism_check": determinism_check, "on_mismatch": on_mismatch, "on_keep": on_keep}
+    values = {name: value for name, value in given.items() if value is not None}
+    for name, value in values.items():
+        _require_choice(name, value)
+    return Defaults(values)
+
+
+def _require_choice(name: str, value: object) -> None:
+    if not isinstance(value, str) or value not in _CHOICES[name]:
+        choices = ", ".join(map(repr, _CHOICES[name]))
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+
+
+def require_callable(function: object) -> None:
     if not callable(function):
         raise TypeError(
             f"checkpoint needs a function or a module first, but got a {type(function).__name__}. "

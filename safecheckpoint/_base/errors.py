@@ -1,4 +1,8 @@
-"""Errors and warnings, and the place in the user's code that they point to."""
+"""Errors and warnings, and the place in the user's code that they point to.
+
+A recompute fails in the middle of ``backward()``, far from the call that it belongs to. So each
+call notes its ``Site``, and every message opens with that, and goes on to a cause and a fix.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import os
 import sys
 import warnings
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -28,7 +32,7 @@ class CheckpointError(torch.utils.checkpoint.CheckpointError):
 
 
 class CheckpointWarning(UserWarning):
-    """A checkpointed call keeps its activations: its results are right, but it saves no memory."""
+    """A checkpointed call goes on, but not as asked: it may save no memory, for example."""
 
 
 class ReentrantDepthError(RuntimeError):
@@ -38,8 +42,8 @@ class ReentrantDepthError(RuntimeError):
 class Obstacle(NamedTuple):
     """Why a region cannot be replayed, and what its author can do about it."""
 
-    cause: str
-    fix: str
+    cause: str  # completes "it keeps its activations because ..."
+    fix: str  # completes "to save the memory, ..."
 
 
 BACKWARD_INSIDE = Obstacle(
@@ -51,12 +55,12 @@ BACKWARD_INSIDE = Obstacle(
 class Site(NamedTuple):
     """Where a checkpointed call was made, and what it called."""
 
-    file: str
-    line: int
-    name: str
+    file: str  # of the innermost frame that is neither ours nor torch's
+    line: int  # in that file
+    name: str  # of the function, or of the module's class
 
     @classmethod
-    def of_call(cls, function: Any) -> Site:
+    def of_call(cls, function: object) -> Site:
         return _site(*user_line(), _name_of(function))
 
     def __str__(self) -> str:
@@ -78,7 +82,7 @@ def user_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__self__", None) if not isinstance(function, nn.Module) else function
@@ -87,18 +91,14 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
-_warned: set[tuple[str, int]] = set()
+_warned: set[tuple[Site, str]] = set()
 
 
-def warn_kept(site: Site, obstacle: Obstacle) -> None:
-    """Say once for each call site that its activations are kept."""
-    if (site.file, site.line) not in _warned:
-        message = (
-            f"{site}, keeps its activations because {obstacle.cause}. "
-            f"The results are right, but no memory is saved. To save it, {obstacle.fix}."
-        )
+def warn_once(site: Site, cause: str, message: str) -> None:
+    """Warn once for each call site and cause. All of a library's models share one line."""
+    if (site, cause) not in _warned:
         warnings.warn_explicit(message, CheckpointWarning, site.file, site.line)
-        _warned.add((site.file, site.line))
+        _warned.add((site, cause))
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -116,3 +116,11 @@ def shorten_traceback(error: BaseException) -> None:
     if len(entries) > _LONGEST_TRACEBACK:
         error.__traceback__ = entries[-_LONGEST_TRACEBACK // 2]
         add_note(error, "safecheckpoint left out the frames of some nested backward calls.")
+
+
+def warn_kept(site: Site, obstacle: Obstacle) -> None:
+    message = (
+        f"{site}, keeps its activations because {obstacle.cause}. "
+        f"The results are right, but no memory is saved. To save it, {obstacle.fix}."
+    )
+    warn_once(site, obstacle.cause, message)

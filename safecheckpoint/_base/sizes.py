@@ -12,6 +12,7 @@ _SIZE = re.compile(
     r"(?:(?P<prefix>[kmgt])(?P<unit>i?b?)|b|bytes?)?",
     re.ASCII,
 )
+_PERCENT = re.compile(r"(\d{1,3}(?:\.\d{1,9})?)\s*%", re.ASCII)
 _LONGEST = 64
 _HELP = "Give a number of bytes, or a size such as '2GiB', '2 GB', '1.5g' or '512m'."
 
@@ -41,3 +42,16 @@ def format_size(count: int) -> str:
         if count >= 1024**power:
             return f"{count / 1024**power:.1f} {unit}"
     return f"{count} B"
+
+
+def parse_peak(peak: str | float) -> int | Fraction:
+    """A limit for the peak: a number of bytes, or for ``"90%"`` a share of the device's memory."""
+    if not (isinstance(peak, str) and peak.rstrip().endswith("%")):
+        return parse_size(peak)
+    match = _PERCENT.fullmatch(peak.strip())
+    if match is None or not 0 < Fraction(match[1]) <= 100:
+        raise ValueError(
+            f"{peak[:_LONGEST]!r} is not a share of the memory. Give a percentage above 0 and up "
+            "to 100, such as '90%', or a size such as '20GiB'."
+        )
+    return Fraction(match[1]) / 100

@@ -69,8 +69,8 @@ class Region:
         self.site, self.early_stop = site, options.early_stop
         snapshot, reach = capture(function, args, kwargs, site, options.preserve_rng_state)
         self.snapshot: Snapshot | None = snapshot
-        trace = Trace(options.level == "exact") if options.debug else None
-        self.check = Check(site, options.level, trace)
+        trace = Trace(str(options.determinism_check) == "exact") if options.debug else None
+        self.check = Check(site, str(options.determinism_check), trace)
         self.slots: list[weakref.ref[Slot]] = []
         # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
         self.recomputed: dict[object, dict[int, Tensor]] = {}

@@ -85,7 +85,7 @@ class _Call:
             )
         except TooManyModules:
             raise site.error("it cannot be replayed", *TOO_MANY_MODULES) from None
-        self.check = Check(site, options.level, None)
+        self.check = Check(site, str(options.determinism_check), None)
         self.row = None if is_recomputing() else _report.row_for(site)
 
     def forward(self, function: Any, args: Any, kwargs: Any) -> Any:
