@@ -17,6 +17,7 @@ __all__ = [
     "DefaultDeviceType",
     "GraphExecGroup",
     "ReentrantDepthError",
+    "Report",
     "SelectiveCheckpointContext",
     "budget",
     "check_backward_validity",
@@ -45,6 +46,7 @@ _HOMES = {
     "CheckpointWarning": "._base.errors",
     "GraphExecGroup": "._torch.stock",
     "ReentrantDepthError": "._base.errors",
+    "Report": "._report",
     "budget": "._saved.budget",
     "checkpoint": "._checkpoint",
     "checkpoint_sequential": "._checkpoint",
@@ -77,7 +79,7 @@ if _typing.TYPE_CHECKING:
     from ._checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
     from ._options import options
     from ._patch.switch import is_patched, patch, unpatch
-    from ._report import report
+    from ._report import Report, report
     from ._saved.budget import budget
     from ._state import is_recomputing
     from ._torch.stock import GraphExecGroup
