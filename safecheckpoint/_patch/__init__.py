@@ -1,5 +1,9 @@
-"""The monkeypatch."""
+"""The monkeypatch: code that calls another checkpoint runs ours, without being edited.
 
-from .switch import is_patched, patch, unpatch
+``switch`` turns it on and off. ``adapters`` has one file for each thing that is changed, and they
+make their changes through ``edits``, which records how to undo each.
+"""
 
-__all__ = ["is_patched", "patch", "unpatch"]
+from .switch import divert, is_patched, patch, unpatch
+
+__all__ = ["divert", "is_patched", "patch", "unpatch"]

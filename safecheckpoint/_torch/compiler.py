@@ -25,7 +25,11 @@ def is_tracing() -> bool:
 
 
 def never_compiled(function: F) -> F:
-    """``torch.compiler.disable`` without its two-second import."""
+    """Keep dynamo from starting a graph in ``function`` or in anything that it calls.
+
+    Unlike ``torch.compiler.disable``, this needs no two-second import, and a trace that began in a
+    caller goes on through the function.
+    """
     frames = _C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):  # torch 2.7
         skip = frames._FrameAction.SKIP
@@ -34,6 +38,8 @@ def never_compiled(function: F) -> F:
 
     @functools.wraps(function)
     def uncompiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
         previous = frames.set_eval_frame(None)
         try:
             return function(*args, **kwargs)

@@ -2,18 +2,12 @@
 
 from . import RELEASE
 
+HAS_DECORATOR_FORM = RELEASE >= (2, 14)
 # torch's checkpoint() is a thin wrapper, which calls whatever this attribute of the function
 # inside it holds, and otherwise imports dynamo and fills the attribute in.
 CHECKPOINT_TARGET = "__dynamo_disable"
-# Composable checkpoint drives one of these.
-GENERATORS = (
-    "_checkpoint_without_reentrant_generator",
-    "_checkpoint_without_reentrant_generator_impl",  # torch 2.14
-)
-DECORATOR_TARGET = "_checkpoint_impl"  # torch 2.14: what decorated functions call
-HAS_DECORATOR_FORM = RELEASE >= (2, 14)
-
-
-def swapped_privates() -> tuple[str, ...]:
-    """The private functions that reach torch's engine without going through ``checkpoint``."""
-    return (*GENERATORS, DECORATOR_TARGET) if HAS_DECORATOR_FORM else GENERATORS[:1]
+# What a function that torch's checkpoint has decorated calls.
+DECORATOR_TARGETS = ("_checkpoint_impl",) if HAS_DECORATOR_FORM else ()
+# Composable checkpoint and other libraries drive one of these generators themselves.
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+GENERATORS = (_GENERATOR, f"{_GENERATOR}_impl") if HAS_DECORATOR_FORM else (_GENERATOR,)

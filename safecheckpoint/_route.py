@@ -1,0 +1,65 @@
+"""Which engine runs a checkpointed call.
+
+Calls come in through several doors: our own functions, torch's under the patch, and other
+libraries' under their adapters. Every door asks ``engine_for``, so one setting steers them all.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from . import _report
+from ._base.errors import Site
+from ._state import is_recomputing
+from ._torch.dynamo import is_inside_compile
+
+
+class Engine(enum.Enum):
+    HOOKS = enum.auto()  # that of safecheckpoint.checkpoint
+    EXECUTOR = enum.auto()  # that of safecheckpoint.reentrant.checkpoint
+    ORIGINAL = enum.auto()  # what would run without safecheckpoint: torch's or a library's own
+    PLAIN = enum.auto()  # none: the function is only called
+
+
+@dataclass(slots=True)
+class Routing:
+    """The choices that hold for the whole process."""
+
+    is_patched: bool = False  # whether calls of torch's checkpoint come to us
+    reentrant: Engine = Engine.HOOKS  # for patched calls with use_reentrant=True
+    forced: Engine | None = None  # for every call, while runs are being compared
+
+
+routing = Routing()
+
+
+def engine_for(use_reentrant: bool | None) -> Engine:
+    """The engine for a call that reaches us through the patch."""
+    return routing.forced or (routing.reentrant if use_reentrant else Engine.HOOKS)
+
+
+def note_elsewhere(function: Callable[..., object], engine: str, reason: str) -> None:
+    """Tell the reports that ``engine`` runs this call of ``function``, and we do not."""
+    if torch.is_grad_enabled() and not is_recomputing():
+        _report.note_elsewhere(Site.of_call(function), engine, reason)
+
+
+def note_original(function: Callable[..., object], owner: str) -> None:
+    """``engine_for`` has left this call to ``owner``, whose checkpoint the program called."""
+    asked_by = "runs are being compared" if routing.forced else 'patch(reentrant="torch") is on'
+    note_elsewhere(function, owner, asked_by)
+
+
+def note_plain(function: Callable[..., object]) -> None:
+    """``engine_for`` has turned this call into a plain one."""
+    note_elsewhere(function, "a plain call", "runs are being compared")
+
+
+def note_traced(function: Callable[..., object]) -> None:
+    """A tracer other than dynamo is recording this call, which torch's checkpoint will run."""
+    if not is_inside_compile():  # Else it was noted when dynamo traced it.
+        note_elsewhere(function, "torch", "export, make_fx or a fake mode was tracing it")

@@ -1,0 +1,42 @@
+"""The compiler's partitioner, which cuts one traced graph into a forward and a backward."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.fx import GraphModule
+
+# Each of torch's partitioners chooses what to save, and then has this function build both graphs.
+_MODULE, _SPLIT = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
+
+
+def surprises() -> Iterator[str]:
+    if not hasattr(importlib.import_module(_MODULE), _SPLIT):
+        yield f"{_MODULE}.{_SPLIT} is missing"
+
+
+@contextmanager
+def after_each_split(edit: Callable[[GraphModule, GraphModule, int], None]) -> Iterator[None]:
+    """Call ``edit(forward, backward, results)`` on each pair of graphs that is built inside.
+
+    The first ``results`` outputs of the forward are for its caller, and the others are saved for
+    the backward. Dynamo compiles under one lock, so no other thread's graph comes by meanwhile.
+    """
+    partitioners = importlib.import_module(_MODULE)
+    split = getattr(partitioners, _SPLIT)
+
+    @functools.wraps(split)
+    def split_and_edit(*args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
+        forward, backward = split(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        edit(forward, backward, num_fwd_outputs)
+        return forward, backward
+
+    setattr(partitioners, _SPLIT, split_and_edit)
+    try:
+        yield
+    finally:
+        setattr(partitioners, _SPLIT, split)
