@@ -2,7 +2,7 @@
 
 This is an ordinary transformers script. To run it on safecheckpoint, change only the command:
 
-    python -m safecheckpoint run --report examples/finetune.py
+    safecheckpoint run --report examples/finetune.py
 """
 
 import argparse

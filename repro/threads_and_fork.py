@@ -54,6 +54,9 @@ def child_status():
     return status
 
 
+if sys.platform != "linux":
+    print("skipped: it needs Linux")
+    sys.exit(77)
 torch.set_num_threads(1)
 depth_reached(1)
 checks = {"fork": child_status, "threads": threads_left}

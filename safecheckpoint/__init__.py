@@ -19,6 +19,7 @@ __all__ = [
     "ReentrantDepthError",
     "Report",
     "SelectiveCheckpointContext",
+    "Verification",
     "budget",
     "check_backward_validity",
     "checkpoint",
@@ -37,6 +38,7 @@ __all__ = [
     "set_checkpoint_early_stop",
     "set_device_states",
     "unpatch",
+    "verify",
 ]
 
 # The module that defines each of our own names. The other names are torch's, passed on unchanged.
@@ -47,6 +49,7 @@ _HOMES = {
     "GraphExecGroup": "._torch.stock",
     "ReentrantDepthError": "._base.errors",
     "Report": "._report",
+    "Verification": "._verify.verification",
     "budget": "._saved.budget",
     "checkpoint": "._checkpoint",
     "checkpoint_sequential": "._checkpoint",
@@ -56,6 +59,7 @@ _HOMES = {
     "patch": "._patch",
     "report": "._report",
     "unpatch": "._patch",
+    "verify": "._verify.step",
 }
 
 if _typing.TYPE_CHECKING:
@@ -83,6 +87,8 @@ if _typing.TYPE_CHECKING:
     from ._saved.budget import budget
     from ._state import is_recomputing
     from ._torch.stock import GraphExecGroup
+    from ._verify.step import verify
+    from ._verify.verification import Verification
 else:
 
     def __getattr__(name: str) -> object:

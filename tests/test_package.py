@@ -6,9 +6,29 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, python, run_code
 
 SOURCES = sorted((ROOT / "safecheckpoint").rglob("*.py"))
+# A module may import from its own layer and from those below it.
+LAYERS = [
+    # The last two only give old pickles the paths that they name.
+    {"__init__", "__main__", "_budget", "_errors"},
+    {"_cli"},
+    {"_verify", "_apply"},
+    {"_patch"},
+    {"reentrant"},
+    {"_checkpoint", "_compiled"},
+    {"_route"},
+    {"_region"},
+    {"_call"},
+    {"_check"},
+    {"_saved"},
+    {"_state"},
+    {"_report", "_options"},
+    {"_base"},
+    {"_torch"},
+]
+NOT_TORCHS = {"_getframe", "_bit_generator", "_config", "_exit", "_run_exitfuncs"}
 SCRIPT = """
 import torch, safecheckpoint
 from torch.utils.checkpoint import checkpoint
@@ -22,8 +42,9 @@ print(int(norm.num_batches_tracked), safecheckpoint.__file__)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_works_outside_the_checkout(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(ROOT / "safecheckpoint", copy / "safecheckpoint")
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("safecheckpoint", "repro"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, copy)
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
     if source == "wheel":
@@ -35,23 +56,62 @@ def test_it_installs_and_works_outside_the_checkout(source, tmp_path):
             subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
         what = f"git+{copy.as_uri()}"
     python("-m", "pip", "install", *offline, "--target", site, what)
+    shutil.rmtree(copy)
+    installed = {path.relative_to(site) for path in (site / "safecheckpoint").rglob("*.py")}
+    assert installed >= {path.relative_to(ROOT) for path in SOURCES}
+    assert (site / "safecheckpoint" / "py.typed").exists() and not (site / "repro").exists()
+
+    def command(*arguments, check=True):
+        options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}, "timeout": 900}
+        return python(site / "bin" / "safecheckpoint", *arguments, check=check, **options)
+
     (tmp_path / "step.py").write_text(SCRIPT)
-    done = python(
-        "-m", "safecheckpoint", "run", "step.py", cwd=tmp_path, env={"PYTHONPATH": str(site)}
-    )
-    assert done.stdout.strip() == f"1 {site / 'safecheckpoint' / '__init__.py'}"
-    assert (site / "safecheckpoint" / "py.typed").exists()
+    assert command("run", "step.py").stdout == f"1 {site / 'safecheckpoint' / '__init__.py'}\n"
+    if source == "wheel":
+        assert re.search(r"batch_norm on cpu +ok.*priority +ok", command("selftest").stdout, re.S)
+    else:
+        assert command("verify", "step.py", check=False).returncode == 1
 
 
-def test_private_torch_names_live_in_one_module():
-    """No private attribute is read elsewhere, but for our own and two of other libraries'."""
+def test_importing_the_package_does_not_import_torch():
+    assert run_code("import sys, safecheckpoint; print('torch' in sys.modules)") == "False"
+
+
+def layer_of(name):
+    (index,) = [index for index, layer in enumerate(LAYERS) if name in layer]
+    return index
+
+
+def imported_by(path):
+    """The names of the package's top-level modules that a file imports."""
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else ()
+            module = (*start, *filter(None, (node.module or "").split(".")))
+            for alias in node.names:
+                first, second, *_ = *module, alias.name
+                if first == "safecheckpoint" and second != "__version__":
+                    yield second
+
+
+def test_imports_run_down_the_layers():
+    upwards = []
+    for path in SOURCES:
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        upwards += [(path, name) for name in imported_by(path) if layer_of(name) < layer_of(own)]
+    assert not upwards
+
+
+def test_private_torch_names_live_in_one_package():
+    """No private attribute is read elsewhere, but for our own and a few that are not torch's."""
     trees = {path: ast.parse(path.read_text()) for path in SOURCES if "_torch" not in path.parts}
     nodes = [node for tree in trees.values() for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     private = {node.attr for node in attributes if re.match(r"_[^_]", node.attr)}
-    assert private - ours == {"_getframe", "_bit_generator"}
+    assert private - ours <= NOT_TORCHS
     imports = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     assert not [name for name in imports if name.startswith("torch") and "._" in name]
 

@@ -1,6 +1,5 @@
 """Each script in repro/, in a fresh interpreter."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,8 +41,6 @@ FAULTS = {
 
 
 def run(name, *launcher):
-    if name == "threads_and_fork" and sys.platform != "linux":
-        pytest.skip("needs Linux")
     done = python(*launcher, ROOT / "repro" / f"{name}.py", check=False)
     if done.returncode == SKIPPED:
         pytest.skip(done.stdout)
@@ -56,7 +53,7 @@ def assert_right(name):
 
 
 def test_every_script_is_listed():
-    scripts = {path.stem for path in (ROOT / "repro").glob("*.py")} - {"second_device"}
+    scripts = {path.stem for path in (ROOT / "repro").glob("*.py")} - {"second_device", "parity"}
     table = (ROOT / "repro" / "README.md").read_text()
     assert scripts == set(RESULTS) and all(f"`{name}.py`" in table for name in scripts)
 

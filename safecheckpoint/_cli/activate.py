@@ -1,31 +1,74 @@
-"""What ``python -m safecheckpoint run`` switches on in each process, once torch is imported."""
+"""What the start-up module switches on in each of the program's processes, once torch is imported.
+
+Under ``run`` that is the patch, the process-wide defaults, and a report at exit. A launcher such as
+torchrun makes no checkpointed call itself. So that it does not end the output by saying that none
+was made, a child with something to report leaves a mark for it.
+"""
 
 from __future__ import annotations
 
 import atexit
+import json
 import os
+import secrets
 import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
-from .. import _report
-from .._patch.switch import is_patched, patch
+from .. import _options, _report
+from .._patch import patch
 from .._saved import budget as _budget
+from .run import Settings
+from .verify import folder as _verify_folder
+
+_MARK = "SAFECHECKPOINT_CHILD_REPORTED"  # the variable that holds the path of the mark
+_is_active = False
 
 
 def activate(is_main: bool) -> None:
-    if is_patched():
+    """``is_main`` is true in the process that the command line started."""
+    global _is_active
+    if _is_active:
         return
+    _is_active = True
     patch()
-    if size := os.environ.get("SAFECHECKPOINT_BUDGET"):
-        _budget.scope.default = _budget.budget(size)
-    if os.environ.get("SAFECHECKPOINT_REPORT"):
+    settings = Settings.inherited()
+    if settings.budget is not None:
+        _budget.scope.default = _budget.budget(settings.budget)
+    _options.scope.default = _options.options(
+        determinism_check=settings.check, on_mismatch=settings.on_mismatch, on_keep=settings.on_keep
+    )
+    if settings.report or settings.report_json:
+        if is_main:
+            name = f"safecheckpoint-{secrets.token_hex(8)}"
+            os.environ[_MARK] = os.path.join(tempfile.gettempdir(), name)
         report = _report.scope.default = _report.report()
-        atexit.register(_print_report, report, is_main)
+        atexit.register(_hand_in, report, settings, is_main, os.environ.get(_MARK))
+    if _verify_folder.VARIABLE in os.environ:
+        from .verify.watch import watch
+
+        watch()
 
 
-def _print_report(report: _report.Report, is_main: bool) -> None:
-    if is_main:
-        print(report, file=sys.stderr)
-    elif not _report.is_empty(report):
-        rank = os.environ.get("RANK")
-        who = f"rank {rank}" if rank and rank.isdigit() else f"process {os.getpid()}"
-        sys.stderr.write(f"safecheckpoint, {who}:\n{report}\n")
+def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: str | None) -> None:
+    child_reported = False
+    if mark is not None:
+        with suppress(OSError):
+            if is_main:
+                os.unlink(mark)
+                child_reported = True
+            elif report.rows:
+                Path(mark).touch(exist_ok=False)
+    if not report.rows and (child_reported or not is_main):
+        return
+    rank = os.environ.get("RANK", "")
+    who = f"rank {rank}" if rank.isdigit() else "" if is_main else f"process {os.getpid()}"
+    if settings.report:
+        # One write, so that the reports of several ranks do not interleave.
+        sys.stderr.write(f"safecheckpoint, {who}:\n{report}\n" if who else f"{report}\n")
+    if settings.report_json:
+        path = Path(settings.report_json)
+        if who:
+            path = path.with_name(f"{path.stem}.{who.replace(' ', '')}{path.suffix}")
+        path.write_text(json.dumps(report.to_dict(), indent=2) + "\n")

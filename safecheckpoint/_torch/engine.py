@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -49,3 +49,21 @@ def extend_node_class(function: Any, mixin: type) -> None:
     """Give the graph nodes of an autograd Function the methods of a mixin."""
     nodes = function._backward_cls
     function._backward_cls = type(nodes.__name__, (mixin, nodes), {})
+
+
+def engine_call_facts(*args: Any, **kwargs: Any) -> tuple[Sequence[Any], bool]:
+    """From the arguments of ``ENGINE_ENTRY``: the roots, and whether it creates a graph."""
+    return args[0], bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
+
+
+def graph_dtypes(roots: Sequence[Any]) -> set[torch.dtype]:
+    """The dtypes of the gradients that a backward from these tensors or edges computes."""
+    stack: list[Any] = [r.grad_fn if isinstance(r, torch.Tensor) else r[0] for r in roots]
+    dtypes: set[torch.dtype] = set()
+    seen: set[Any] = {None}
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            dtypes.update(metadata.dtype for metadata in input_metadata(node))
+            stack += [child for child, _ in node.next_functions]
+    return dtypes

@@ -1,10 +1,15 @@
 """python -m safecheckpoint run behaves as python does, and reaches child processes."""
 
+import json
 import os
-import textwrap
+import re
+import sys
 
 import pytest
 from helpers import ROOT, free_port, python
+
+from safecheckpoint import _options
+from safecheckpoint._cli import run
 
 RUN = ("-m", "safecheckpoint", "run")
 FACTS = """
@@ -27,17 +32,6 @@ STEP = """
 """
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(name, *parts):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("".join(map(textwrap.dedent, parts)))
-        return path
-
-    return write
-
-
 @pytest.mark.parametrize(
     ("flags", "command"),
     [
@@ -47,7 +41,8 @@ def write(tmp_path):
         ((), ("-m", "package.facts", "-h")),
         ((), ("-m", "package.facts", "fail")),
         ((), ("-mpackage.facts",)),
-        ((), ("missing.py",)),
+        ((), ("-c", "import sys; print(sys.argv, sys.path); sys.exit(4)", "--strict")),
+        ((), ("--", "my tools/facts.py")),
         ((), ("-m", "missing")),
     ],
 )
@@ -71,21 +66,32 @@ def test_it_behaves_as_python(flags, command, write, tmp_path):
         ((*RUN, "-m"), "name a script"),
         ((*RUN, "--budget", "lots", "x.py"), "'lots' is not a memory size"),
         ((*RUN, "--repot", "x.py"), "unrecognized arguments: --repot"),
+        ((*RUN, "--check", "strict", "x.py"), "default.*metadata.*exact.*none"),
+        ((*RUN, "--on-mismatch=ignore", "x.py"), "raise.*warn"),
+        ((*RUN, "--report-json", "no/such/folder.json", "x.py"), "existing folder"),
+        ((*RUN, "missing.py"), r"\A[^\n]*'missing.py' is neither a script nor a command[^\n]*\n\Z"),
+        (("-m", "safecheckpoint", "verify", "--steps", "0", "x.py"), "at least 1"),
+        (("-m", "safecheckpoint", "verify", "missing.py"), "neither a script"),
+        (("-m", "safecheckpoint", "selftest", "x.py"), "unrecognized arguments"),
         (("-m", "safecheckpoint", "x.py"), "invalid choice"),
-        (("-E", *RUN, "x.py"), "would switch the patch off"),
+        (("-E", *RUN, "-c", "pass"), "would switch the patch off"),
     ],
 )
 def test_bad_command_lines(command, message):
     done = python(*command, cwd=ROOT, check=False)
-    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+    assert (
+        done.returncode == 2 and re.search(message, done.stderr) and "Traceback" not in done.stderr
+    )
 
 
+@pytest.mark.slow
 def test_it_patches_from_a_checkout_and_when_the_script_imports_us_first(write):
     script = write("step.py", "import safecheckpoint\n", STEP, "print(updates())")
     assert python(*RUN, script, cwd=ROOT, env={"PYTHONPATH": ""}).stdout == "1\n"
     assert python(script).stdout == "2\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "recomputed"), [((), "1"), (("--budget", "1 MB"), "0")])
 def test_report_and_budget(options, recomputed, write):
     done = python(*RUN, "--report", *options, write("step.py", STEP, "updates()"))
@@ -99,6 +105,7 @@ def test_the_environments_own_sitecustomize_still_runs(write):
     assert done.stdout.split() == ["customised"] * 2  # the launcher, then the program
 
 
+@pytest.mark.slow
 def test_children_are_patched_and_pay_only_if_they_import_torch(write):
     script = write(
         "parent.py",
@@ -118,8 +125,57 @@ def test_children_are_patched_and_pay_only_if_they_import_torch(write):
     assert python(*RUN, script).stdout.split() == ["1", "1", "set()"]
 
 
-def test_torchrun(write):
+@pytest.mark.slow
+def test_torchrun_with_a_report_for_each_rank(write, tmp_path):
+    """The launcher used to end the output by saying that no checkpointed call was made."""
     script = write("step.py", STEP, "print(f'updates={updates()};')")
-    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    done = python(*RUN, "--report", *launcher, f"--master-port={free_port()}", script)
+    launcher = ("torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    options = ("--report", "--report-json", tmp_path / "seen.json")
+    done = python(*RUN, *options, *launcher, f"--master-port={free_port()}", script)
     assert done.stdout.count("updates=1;") == 2 and "safecheckpoint, rank 1" in done.stderr
+    assert "no checkpointed call" not in done.stderr
+    written = {path.name: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    assert sorted(written) == ["seen.rank0.json", "seen.rank1.json"]
+    assert [data["rows"][0]["recomputed"] for data in written.values()] == [1, 1]
+
+
+def test_options_reach_the_program_and_the_report_is_written(write, tmp_path):
+    script = write(
+        "step.py",
+        STEP,
+        """
+        import os
+        from safecheckpoint._options import Options
+        os.chdir("/")
+        seen = Options()
+        print(updates(), seen.determinism_check, seen.on_mismatch, seen.on_keep)
+        """,
+    )
+    options = ("--check", "exact", "--on-mismatch", "warn", "--strict", "--report-json", "a b.json")
+    done = python(*RUN, *options, script, cwd=tmp_path)
+    data = json.loads((tmp_path / "a b.json").read_text())
+    assert done.stdout.split() == ["1", "exact", "warn", "raise"]
+    assert data["version"] == 1 and data["rows"][0]["calls"] == 1
+
+
+def test_the_levels_are_the_librarys():
+    assert run.LEVELS == _options.LEVELS
+
+
+@pytest.mark.parametrize("name", ["launch", "./tools/launch"])
+def test_a_command_gets_its_arguments_as_they_are(name, write, tmp_path):
+    (tmp_path / "launch").mkdir()  # A folder of the same name must not hide the command.
+    command = write("tools/launch", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    command.chmod(0o755)
+    code = "import sys; print(sys.argv[1:], sys.meta_path)"
+    path = {"PATH": f"{command.parent}{os.pathsep}{os.environ['PATH']}"}
+    done = python(*RUN, name, "-c", code, "$HOME; *", cwd=tmp_path, env=path)
+    assert done.stdout.startswith("['$HOME; *'] ") and "Patch" in done.stdout
+
+
+@pytest.mark.parametrize("command", [(), ("run",), ("verify",), ("selftest",)])
+def test_help_does_not_import_torch(command):
+    done = python("-X", "importtime", "-m", "safecheckpoint", *command, "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "usage: safecheckpoint" in done.stdout
+    assert "argparse" in imported and "torch" not in imported

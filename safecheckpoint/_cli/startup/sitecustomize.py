@@ -1,7 +1,9 @@
-"""Runs at the start of every Python process under ``python -m safecheckpoint run``.
+"""Runs at the start of every Python process under the ``safecheckpoint`` command.
 
+Python imports a module of this name by itself, and the command puts this folder on ``PYTHONPATH``.
 It only waits for torch to be imported, so a process that never does so pays nothing, and a script
-can still set environment variables first. It may be loaded by any Python, however old.
+can still set environment variables first. It may be loaded by any Python, however old, and so
+imports nothing of ours until then.
 """
 
 from __future__ import annotations
@@ -11,6 +13,9 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -21,9 +26,11 @@ _IS_MAIN = bool(os.environ.pop("SAFECHECKPOINT_MAIN", ""))
 class _PatchAfterImport:
     """Patches when torch has been imported, or safecheckpoint, if that came first."""
 
-    importing = 0
+    importing = 0  # how many of those imports are in progress, one inside the other
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "torch" and name.partition(".")[0] != "safecheckpoint":
             return None
         others = [f for f in sys.meta_path if type(f) is not type(self) and hasattr(f, "find_spec")]
@@ -39,10 +46,12 @@ class _PatchAfterImport:
 
 
 class _Loader:
+    """Runs a module with its real loader, and activates us when the outermost import is done."""
+
     def __init__(self, loader: Any, finder: _PatchAfterImport) -> None:
         self._loader, self._finder = loader, finder
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
@@ -71,6 +80,20 @@ def _activate() -> None:
         sys.stderr.write(f"safecheckpoint: process {os.getpid()} is NOT patched: {error}\n")
 
 
+def _join_verification(folder: str) -> None:
+    """Let ``safecheckpoint verify`` find this process to end it. See verify/launch.py."""
+    import fcntl
+    import random
+
+    try:
+        lock = os.open(os.path.join(folder, f"{os.getpgrp()}.group"), os.O_CREAT | os.O_RDWR)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        os.stat(os.path.join(folder, "task.json"))
+    except FileNotFoundError:  # The run is over already.
+        os._exit(1)
+    random.seed(0)  # The program may draw before it imports torch.
+
+
 def _run_hidden_sitecustomize() -> None:
     """This file hides the environment's own sitecustomize, which must still run."""
     this = sys.modules.pop(__name__)
@@ -86,6 +109,8 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
     sys.meta_path.insert(0, _PatchAfterImport())
+    if "SAFECHECKPOINT_VERIFY" in os.environ:
+        _join_verification(os.environ["SAFECHECKPOINT_VERIFY"])
     _run_hidden_sitecustomize()
     if "torch" in sys.modules:  # a .pth file has imported it already
         _activate()

@@ -1,0 +1,116 @@
+"""``safecheckpoint run``: become the program, with the patch and the chosen settings on.
+
+The settings travel in one environment variable, so that they reach child processes too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._base import sizes
+from . import program
+
+SUMMARY = "run a program with torch's checkpoint replaced by a safe one"
+TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch")
+# The same as in _options, which imports torch. A test holds the two together.
+LEVELS = ("default", "metadata", "exact", "none")
+
+_VARIABLE = "SAFECHECKPOINT_SETTINGS"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The options of ``run``. None leaves the library's default."""
+
+    # Whether to print the report at exit.
+    report: bool = False
+    # The absolute path to write the report to.
+    report_json: str | None = None
+    # The text for ``budget(size)``.
+    budget: str | None = None
+    # The text for ``budget(peak=...)``.
+    peak: str | None = None
+    # The ``determinism_check`` for ``options``.
+    check: str | None = None
+    # The ``on_mismatch`` for ``options``.
+    on_mismatch: str | None = None
+    # The ``on_keep`` for ``options``.
+    on_keep: str | None = None
+
+    @classmethod
+    def inherited(cls) -> Settings:
+        """The settings of the ``run`` that this process is a part of."""
+        return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] PROGRAM [args]"
+    parser.description = (
+        "Run an unchanged program, with torch's checkpoint replaced by a safe one in\n"
+        f"it and in its child processes.\n\n{program.HELP}"
+    )
+    parser.add_argument("--report", action="store_true", help="print what was done, at exit")
+    parser.add_argument(
+        "--report-json",
+        type=program.output_file,
+        metavar="FILE",
+        help="write that report as JSON; rank 1 of a job writes to a name like FILE.rank1.json",
+    )
+    memory = parser.add_mutually_exclusive_group()
+    memory.add_argument(
+        "--budget",
+        type=_checked_by(sizes.parse_size),
+        metavar="SIZE",
+        help="keep up to SIZE of activations, such as 2GiB",
+    )
+    parser.add_argument(
+        "--check",
+        choices=LEVELS,
+        metavar="LEVEL",
+        help=f"how a recompute is compared with its forward: {', '.join(LEVELS)}",
+    )
+    parser.add_argument(
+        "--on-mismatch",
+        choices=("raise", "warn"),
+        help="what to do when a recompute differs from its forward (default: raise)",
+    )
+    parser.add_argument(
+        "--strict",
+        action="store_const",
+        const="raise",
+        dest="on_keep",
+        help="raise an error where a call would have to keep its activations",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    command = program.command_for(arguments.program)
+    settings = {
+        field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Settings)
+    }
+    environment = program.patched_environment({_VARIABLE: json.dumps(settings)})
+    try:
+        if os.name == "posix":
+            os.execve(command[0], command, environment)
+        return subprocess.call(command, env=environment)
+    except OSError as error:
+        raise program.ProgramError(f"cannot start {command[0]!r}: {error.strerror}") from None
+
+
+def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """Make an argparse ``type`` that shows the parser's own message, and keeps the text."""
+
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
+
+    return check

@@ -1,0 +1,104 @@
+"""Inside the program: seed it, record it, and stop it after its steps.
+
+The stop is not an exception. The program could catch that and go on, or save a half-trained model
+over a real one in a ``finally`` block. The process runs only its exit handlers, which remove its
+temporary files, and then waits to be killed together with its launcher.
+"""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing
+import os
+import random
+import sys
+import threading
+import time
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+
+from ..._verify.observer import Observer
+from ..._verify.recorder import Recorder
+from .folder import VARIABLE, Folder
+
+_WAIT_FOR_RANKS_SECONDS = 60
+_WAIT_FOR_EXIT_HANDLERS_SECONDS = 5
+_WAIT_TO_BE_KILLED_SECONDS = 120
+
+# It is never closed: the watch lasts as long as the process.
+_watching = ExitStack()
+
+
+def watch() -> None:
+    folder = Folder(os.environ[VARIABLE])
+    way, steps = folder.read_task()
+    _seed(int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else 0)
+    # A data loader's workers would each make a folder for a socket, and leave it when killed.
+    multiprocessing.current_process()._config["tempdir"] = str(folder.path)  # type: ignore[attr-defined]
+    watcher = _Watcher(folder, steps)
+    _watching.enter_context(watcher.recorder.watching(way))
+    atexit.register(watcher.at_exit)
+
+
+def _seed(seed: int) -> None:
+    """Ranks get different seeds, as they would by chance. The program's own seeds come later."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+        # This is where default_rng() gets a seed when it is given none.
+        numpy.random.bit_generator.randbits = random.Random(seed).getrandbits
+
+
+class _Watcher:
+    def __init__(self, folder: Folder, steps: int) -> None:
+        self.recorder = Recorder(Observer(), self._after_observation)
+        self._folder, self._steps = folder, steps
+        self._names: dict[int, str] = {}  # by process id, because a fork copies this object
+
+    def at_exit(self) -> None:
+        self.recorder.finish({})
+        if self.recorder.recording.rows:
+            self._folder.hand_over(self._name(), self.recorder.recording)
+
+    def _name(self) -> str:
+        if os.getpid() not in self._names:
+            rank = dist.get_rank() if _is_distributed() else os.environ.get("RANK", "")
+            wanted = f"rank {rank}" if str(rank).isdigit() else "process"
+            self._names[os.getpid()] = self._folder.claim(wanted)
+        return self._names[os.getpid()]
+
+    def _after_observation(self) -> None:
+        self._folder.hand_over(self._name(), self.recorder.recording)
+        if self.recorder.steps:
+            self._folder.mark(str(self.recorder.steps), "step")
+        if self.recorder.steps >= self._steps:
+            self._stop()
+
+    def _stop(self) -> None:
+        folder, name = self._folder, self._name()
+        folder.mark(name, "stopped")
+        self._wait_for_other_ranks()
+        # An exit handler may wait for a thread or a child that never ends.
+        threading.Timer(_WAIT_FOR_EXIT_HANDLERS_SECONDS, folder.mark, (name, "ended")).start()
+        atexit.unregister(self.at_exit)
+        try:
+            atexit._run_exitfuncs()
+            folder.mark(name, "ended")
+            time.sleep(_WAIT_TO_BE_KILLED_SECONDS)
+        finally:  # Not even a signal handler's exception may lead back into the program.
+            os._exit(0)
+
+    def _wait_for_other_ranks(self) -> None:
+        """They may be slower, and may still need this one's end of a connection."""
+        world = dist.get_world_size() if _is_distributed() else 1
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+        deadline = time.monotonic() + _WAIT_FOR_RANKS_SECONDS
+        while len(self._folder.marked("stopped")) < ranks and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -1,0 +1,162 @@
+"""Find what differs between the plain run and another, beyond rounding and noise.
+
+Two harmless things make runs differ. A reentrant or compiled checkpoint adds gradients up in
+another order, and some kernels are not deterministic. The first is allowed for by the precision of
+the dtype. The second is measured, as the difference between two plain runs.
+
+Either grows once it has gone through an update. Adam turns a gradient that is nothing but rounding
+error into a full-sized move of its parameter. So after the runs have drifted apart, parameters are
+no longer compared, and the rest only coarsely. Faults nearly always show before that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .records import Kind, Observation, Reading, Recording, Sketch
+from .verification import Difference
+
+_FLOAT32_EPS = 2.0**-23
+# Rounding may cost three tenths of a dtype's digits: 1e-5 in float32, and 3% in bfloat16.
+_DIGITS_KEPT = 0.7
+# A gradient that should be zero is all rounding error, which is set by the size of the others.
+_SHARE_OF_LARGEST_GRADIENT = 0.05
+# Two plain runs give only one sample of the noise, so the margin is wide.
+_NOISE_MARGIN = 10
+# Kernels explain a relative difference up to this between two plain runs.
+_LARGEST_NOISE = 0.01
+_ALLOWED_AFTER_DRIFT = 0.1
+
+
+@dataclass(slots=True)
+class Comparison:
+    """How a run differs from the plain one."""
+
+    # What differs at the first moment at which anything does. Later ones are its consequences.
+    differences: list[Difference] = field(default_factory=list)
+    # The largest relative difference that was put down to rounding or noise, when it first arose.
+    tolerated: float = 0.0
+
+
+def compare(
+    process: str, plain: Recording, other: Recording, again: Recording | None, reorders: bool
+) -> Comparison:
+    """Compare one process's recordings.
+
+    Args:
+        again: a second plain run, to measure the noise by.
+        reorders: whether the other run may have added gradients in another order.
+    """
+    result, has_drifted = Comparison(), False
+    repeats = again.observations if again else plain.observations
+    for truth, seen, repeat in zip(plain.observations, other.observations, repeats, strict=False):
+        gaps, noise = _gaps(truth, seen), _gaps(truth, repeat)
+        loudest = {kind: _largest(truth, noise, kind) for kind in Kind}
+        gradients_differ = _largest(truth, gaps, Kind.GRADIENT) > 0
+        for key, gap in gaps.items():
+            reading = truth.readings[key]
+            if not gap or noise.get(key) == math.inf:
+                continue
+            if reading.kind is Kind.PARAMETER and (has_drifted or gradients_differ):
+                continue
+            allowed = _rounding(reading, plain.coarsest_eps if reorders else 0.0)
+            if allowed:  # Else it is an integer, a stream or None, which nothing rounds.
+                allowed = max(allowed, _NOISE_MARGIN * loudest[reading.kind])
+                allowed = max(allowed, _ALLOWED_AFTER_DRIFT * has_drifted)
+            if gap > max(allowed, _NOISE_MARGIN * noise.get(key, 0.0)):
+                result.differences.append(_describe(process, truth, reading, seen.readings[key]))
+            elif not has_drifted:
+                result.tolerated = max(result.tolerated, gap)
+        if result.differences:
+            return result
+        has_drifted = has_drifted or (truth.is_step and result.tolerated > 0)
+    result.differences += _other_length(process, plain, other)
+    return result
+
+
+def compare_repeat(process: str, plain: Recording, again: Recording) -> Comparison:
+    """Compare two plain runs. Their differences are what kernels cannot account for."""
+    limit = max(_LARGEST_NOISE, plain.coarsest_eps**_DIGITS_KEPT)
+    for truth, repeat in zip(plain.observations, again.observations, strict=False):
+        gaps = _gaps(truth, repeat)
+        # A stream that differs alone is drawn from by something that the training does not use.
+        ignored = {Kind.STREAM}
+        if _largest(truth, gaps, Kind.GRADIENT):
+            ignored.add(Kind.PARAMETER)
+        gaps = {key: gap for key, gap in gaps.items() if truth.readings[key].kind not in ignored}
+        if any(gaps.values()):
+            differences = [
+                _describe(process, truth, truth.readings[key], repeat.readings[key])
+                for key, gap in gaps.items()
+                if gap > limit
+            ]
+            return Comparison(differences, max(gaps.values()))
+    return Comparison(list(_other_length(process, plain, again)))
+
+
+def _gaps(truth: Observation, seen: Observation) -> dict[str, float]:
+    """The relative distance of each reading that both have. It is infinite if forms differ."""
+    gradients = [r.sketch for r in truth.readings.values() if r.kind is Kind.GRADIENT and r.sketch]
+    floor = _SHARE_OF_LARGEST_GRADIENT * max(map(_size, gradients), default=0.0)
+    return {
+        key: _gap(reading.sketch, other.sketch, floor if reading.kind is Kind.GRADIENT else 0.0)
+        for key, reading in truth.readings.items()
+        if (other := seen.readings.get(key)) is not None
+    }
+
+
+def _gap(truth: Sketch | None, seen: Sketch | None, least_size: float = 0.0) -> float:
+    if truth == seen:
+        return 0.0
+    if truth is None or seen is None or truth.form != seen.form:
+        return math.inf
+    return math.dist(truth.values, seen.values) / (max(_size(truth), least_size) or _size(seen))
+
+
+def _size(sketch: Sketch) -> float:
+    return math.hypot(*sketch.values)
+
+
+def _largest(truth: Observation, gaps: dict[str, float], kind: Kind) -> float:
+    finite = (gap for key, gap in gaps.items() if truth.readings[key].kind is kind)
+    return max(filter(math.isfinite, finite), default=0.0)
+
+
+def _rounding(reading: Reading, coarsest_eps: float) -> float:
+    """The relative difference that rounding can explain. It is 0 for integers and streams."""
+    if reading.sketch is None or not reading.sketch.eps:
+        return 0.0
+    return max(min(reading.sketch.eps, _FLOAT32_EPS), coarsest_eps) ** _DIGITS_KEPT
+
+
+def _describe(process: str, when: Observation, truth: Reading, seen: Reading) -> Difference:
+    old, new, relative = truth.sketch, seen.sketch, None
+    subject = f"the gradient of {truth.name}" if truth.kind is Kind.GRADIENT else truth.name
+    if new is None:
+        text = f"{truth.name} has no gradient"
+    elif old is None:
+        text = f"{truth.name} has a gradient, and should have none"
+    elif truth.kind is Kind.STREAM:
+        text = f"the random stream of {truth.name} is at another position"
+    elif old.form != new.form:
+        text = f"{subject} is {new.form}, and should be {old.form}"
+    else:
+        relative = _gap(old, new)
+        if len(old.values) == 1:
+            text = f"{subject} is {new.values[0]:.8g}, and should be {old.values[0]:.8g}"
+        elif _size(old):
+            text = f"{subject} differs by {float(f'{100 * relative:.2g}'):g}%"
+        else:
+            text = f"{subject} should be zero, and has a norm of {_size(new):.2g}"
+    return Difference(
+        truth.name, truth.kind.value, truth.model, process, when.moment, new is None, relative, text
+    )
+
+
+def _other_length(process: str, plain: Recording, other: Recording) -> Iterator[Difference]:
+    expected, got = (sum(seen.is_step for seen in run.observations) for run in (plain, other))
+    if got != expected:
+        text = f"the program made {got} steps, and should have made {expected}"
+        yield Difference("steps", Kind.RESULT.value, None, process, "the end", False, None, text)

@@ -1,0 +1,263 @@
+"""Make the runs that a verdict needs, and give it.
+
+The plain run comes first, since nothing can be judged without it. If the other two then match it
+bit for bit, that settles it. Otherwise the plain run is repeated before anyone is blamed: the
+program itself may not give the same result twice.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .compare import Comparison, compare, compare_repeat
+from .records import Kind, Recording, Run, Way
+from .verification import Difference, Verification
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|can(?:no|')t allocate|bad_alloc|SIGKILL|\bKilled\b",
+    re.IGNORECASE,
+)
+_SHOWN_SITES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """What is being verified."""
+
+    # Runs it once, in the given way and from the same state each time.
+    run: Callable[[Way], Run]
+    # How messages refer to it: "program" or "step".
+    noun: str
+    # How its user switches to safecheckpoint, to follow "What to do:".
+    cure: str
+
+
+def judge(subject: Subject) -> Verification:
+    plain = subject.run(Way.PLAIN)
+    if plain.error is not None:
+        return _plain_failed(subject, plain.error)
+    ours = subject.run(Way.OURS)
+    # Our run decides this, because the plain run does not see the calls in compiled code.
+    if ours.error is None and (problem := _nothing_to_compare(subject, ours)) is not None:
+        return problem
+    stock = subject.run(Way.TORCH)
+
+    again = None
+    if not all(_is_identical(plain, run) for run in (ours, stock)):
+        again = subject.run(Way.PLAIN)
+        if (problem := _not_repeatable(subject, plain, again)) is not None:
+            return problem
+    by_ours, by_stock = _compare(plain, ours, again), _compare(plain, stock, again)
+    verification = _verdict(subject, ours, stock, by_ours.differences, by_stock.differences)
+    notes = _notes(plain, again, ours, max(by_ours.tolerated, by_stock.tolerated))
+    return replace(verification, notes=[*verification.notes, *notes])
+
+
+def _verdict(
+    subject: Subject, ours: Run, stock: Run, by_ours: list[Difference], by_stock: list[Difference]
+) -> Verification:
+    if ours.error is not None and stock.error is not None:
+        summary = f"No verdict: the {subject.noun} fails with either checkpoint, and not without."
+        return Verification(2, summary, error=ours.error)
+    # To refuse loudly what torch gets wrong in silence is to keep the promise.
+    refused = ours.error is not None and "CheckpointError" in ours.error and bool(by_stock)
+    if by_ours or (ours.error is not None and not refused):
+        return _our_fault(subject, ours, by_ours, stock.error is not None or bool(by_stock))
+    if stock.error is not None:
+        summary = "torch's checkpoint fails here. safecheckpoint gives the plain result."
+        cause = _cause(ours, [])
+        return Verification(1, summary, [], _suspects(ours), cause, subject.cure, stock.error)
+    if not by_stock:
+        steps = max(sum(o.is_step for o in r.observations) for r in ours.recordings.values())
+        extent = f" over {steps} steps" if steps > 1 else ""
+        return Verification(
+            0,
+            f"torch's checkpoint gives the plain result here. Gradients, parameters, buffers and "
+            f"random streams agree{extent}.",
+            call_sites=_suspects(ours),
+        )
+    summary, advice = "torch's checkpoint changes the result. ", subject.cure
+    if refused:
+        summary += "safecheckpoint stops with the error below."
+        advice = "follow the advice in that error."
+    else:
+        summary += "safecheckpoint gives the plain result."
+    sites = _suspects(ours if ours.rows else stock)
+    return Verification(1, summary, by_stock, sites, _cause(ours, by_stock), advice, ours.error)
+
+
+def _our_fault(
+    subject: Subject, ours: Run, differences: list[Difference], stock_too: bool
+) -> Verification:
+    problem = "differs from the plain result" if differences else f"makes the {subject.noun} fail"
+    stock = "is not right either" if stock_too else "gives the plain result"
+    environments = {recording.environment for recording in ours.recordings.values()}
+    return Verification(
+        3,
+        f"safecheckpoint {problem}. torch's checkpoint {stock}.",
+        differences,
+        _suspects(ours),
+        advice="please send a bug report to safecheckpoint's maintainers, with all of this output "
+        f"and, if you can share it, the {subject.noun} or its checkpointed function.",
+        error=ours.error,
+        notes=[f"this was {environment}." for environment in sorted(environments)],
+    )
+
+
+# ---------------------------------------------------------------- reasons for no verdict
+
+
+def _plain_failed(subject: Subject, error: str) -> Verification:
+    if _OUT_OF_MEMORY.search(error):
+        return Verification(
+            2,
+            f"No verdict: with checkpointing off, the {subject.noun} seems not to fit in memory.",
+            cause="that run keeps every activation, which is what checkpointing saves you from.",
+            advice="verify with a smaller batch or a shorter sequence. The faults do not depend on "
+            "the size.",
+            error=error,
+        )
+    summary = f"No verdict: the {subject.noun} failed, with checkpointing off."
+    return Verification(2, summary, error=error)
+
+
+def _nothing_to_compare(subject: Subject, ours: Run) -> Verification | None:
+    if not ours.rows:
+        return Verification(
+            2,
+            f"No verdict: the {subject.noun} made no checkpointed call with gradients enabled.",
+            advice="switch checkpointing on, as by gradient_checkpointing_enable(), and put the "
+            "model in training mode. If it starts only later in the run, verify more steps.",
+        )
+    if not any(recording.ran_backward for recording in ours.recordings.values()):
+        return Verification(
+            2,
+            f"No verdict: the {subject.noun} ran no backward, so nothing was recomputed.",
+            advice="call backward() on the loss.",
+        )
+    return None
+
+
+def _not_repeatable(subject: Subject, plain: Run, again: Run) -> Verification | None:
+    side_effect = "something that an earlier run left behind, such as a file that it resumes from"
+    if again.error is not None:
+        summary = f"No verdict: the {subject.noun} failed when it was run again."
+        return Verification(2, summary, cause=f"{side_effect}.", error=again.error)
+    if not (differences := _compare_repeat(plain, again).differences):
+        return None
+    return Verification(
+        2,
+        f"No verdict: the {subject.noun} differs from itself when run twice, checkpointing off.",
+        differences,
+        cause=f"a seed from the clock or the system, data that moves on, or {side_effect}.",
+        advice="give it fixed seeds, the same data and a fresh start each time.",
+    )
+
+
+# ---------------------------------------------------------------- comparing whole runs
+
+
+def _is_identical(plain: Run, run: Run) -> bool:
+    comparison = _compare(plain, run, None)
+    return run.error is None and not comparison.differences and not comparison.tolerated
+
+
+def _compare(plain: Run, run: Run, again: Run | None) -> Comparison:
+    """Compare process by process. A run that failed is judged by its error alone."""
+    if run.error is not None:
+        return Comparison()
+    is_compiled = any("compil" in row["engine"] for row in run.rows)
+    parts = []
+    for name in sorted({*plain.recordings, *run.recordings}, key=lambda name: (len(name), name)):
+        truth, seen = (each.recordings.get(name, Recording()) for each in (plain, run))
+        repeat = again.recordings.get(name) if again else None
+        parts.append(compare(name, truth, seen, repeat, is_compiled or seen.nested_backward))
+    return _merged(parts)
+
+
+def _compare_repeat(plain: Run, again: Run) -> Comparison:
+    return _merged(
+        [
+            compare_repeat(name, recording, again.recordings.get(name, Recording()))
+            for name, recording in plain.recordings.items()
+        ]
+    )
+
+
+def _merged(parts: list[Comparison]) -> Comparison:
+    order = [kind.value for kind in Kind]
+    differences = [
+        difference
+        for part in parts
+        for difference in sorted(part.differences, key=lambda each: order.index(each.kind))
+    ]
+    return Comparison(differences, max((part.tolerated for part in parts), default=0.0))
+
+
+# ---------------------------------------------------------------- explaining
+
+
+def _suspects(run: Run) -> list[str]:
+    """The call sites at which we had to step in, or else all of them."""
+    rows = [row for row in run.rows if row["rewound"] or row["kept_because"]] or run.rows
+    sites = dict.fromkeys(f"{row['name']} at {_short(row['file'])}:{row['line']}" for row in rows)
+    return list(sites)[:_SHOWN_SITES]
+
+
+def _short(file: str) -> str:
+    return file.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _cause(ours: Run, differences: list[Difference]) -> str | None:
+    """Explain torch's differences by their kinds, and by what we did to avoid them."""
+    kinds = {difference.kind for difference in differences if not difference.missing}
+    rewound = list(dict.fromkeys(name for row in ours.rows for name in row["rewound"]))
+    kept = [reason for row in ours.rows for reason in row["kept_because"]]
+    causes = []
+    if any(difference.missing for difference in differences):
+        causes.append(
+            "with use_reentrant=True, torch's checkpoint passes no gradient back unless one of "
+            "its tensor arguments requires grad and it returns its results as plain tensors"
+        )
+    if Kind.BUFFER.value in kinds:
+        causes.append(
+            "torch's checkpoint runs the forward again in the backward, which updates these "
+            "buffers a second time"
+        )
+    if Kind.STREAM.value in kinds:
+        causes.append(
+            "torch's checkpoint does not rewind this random stream, so its recompute draws other "
+            "numbers than the forward did"
+        )
+    if not causes and rewound:
+        causes.append(
+            "torch's checkpoint recomputes from state that has changed since the forward "
+            f"({', '.join(rewound[:_SHOWN_SITES])})"
+        )
+    if not causes and kept:
+        causes.append(f"the function cannot be run a second time, because {kept[0]}")
+    if not causes and differences:
+        causes.append("torch's recompute does not repeat the forward; what changed is not known")
+    return "; and ".join(causes) + "." if causes else None
+
+
+def _notes(plain: Run, again: Run | None, ours: Run, tolerated: float) -> list[str]:
+    notes = []
+    if noise := again and _compare_repeat(plain, again).tolerated:
+        notes.append(
+            f"some kernels are not deterministic. Two plain runs differ by {noise:.1e}, relative "
+            "to the values, and the other runs were judged against that."
+        )
+    elif tolerated:
+        notes.append(
+            f"differences of up to {tolerated:.1e}, relative to the values, were taken for "
+            "rounding, as when gradients are added in another order."
+        )
+    if unreadable := sum(recording.unreadable for recording in plain.recordings.values()):
+        notes.append(f"{unreadable} tensors had no values that could be read, and were left out.")
+    left = {(row["engine"], row["reason"]) for row in ours.rows if row["reason"]}
+    notes += [f"safecheckpoint left some calls to {who}: {why}." for who, why in sorted(left)]
+    return notes

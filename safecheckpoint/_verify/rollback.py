@@ -1,0 +1,143 @@
+"""Put the process's training state back, so that a step can be run again from the same start.
+
+There is no telling in advance which model a function will use. So every module, optimizer,
+scheduler and trainable tensor in the process is saved, with the tensors' values on the CPU.
+Restoring writes only what has changed, so whatever the step did not use is never touched.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._base.tensors import readable
+from .._torch.modes import unobserved
+from .streams import global_streams, stream_of
+from .variables import is_trainable
+
+_OWNERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
+
+
+def training_objects() -> list[object]:
+    """Everything alive that holds training state."""
+    gc.collect()
+    with unobserved():
+        return [o for o in gc.get_objects() if issubclass(type(o), _OWNERS) or is_trainable(o)]
+
+
+class Rollback:
+    """The state of some objects, of the containers and tensors in them, and of the streams."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self._restores: list[Callable[[], object]] = [
+            functools.partial(stream.set, stream.get()) for stream in global_streams().values()
+        ]
+        self._trainable: list[Tensor] = []
+        seen: dict[int, object] = {}
+        stack = list(roots)
+        with unobserved(), torch.no_grad():
+            while stack:
+                if id(value := stack.pop()) not in seen:
+                    seen[id(value)] = value
+                    stack += self._save(value)
+
+    def restore(self) -> None:
+        with unobserved(), torch.no_grad():
+            for restore in self._restores:
+                restore()
+
+    def clear_gradients(self) -> None:
+        """A gradient from an earlier step would hide that a run gives none."""
+        for tensor in self._trainable:
+            tensor.grad = None
+
+    def _save(self, value: Any) -> Iterable[object]:
+        """Arrange for one object to be restored, and return the objects in it."""
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            return self._save_tensor(value)
+        if issubclass(kind, _OWNERS):
+            # A lazy module changes its class in its first call, which cannot be undone.
+            is_lazy = issubclass(kind, nn.modules.lazy.LazyModuleMixin)
+            return () if is_lazy and value.has_uninitialized_params() else (vars(value),)
+        if issubclass(kind, dict):
+            items = list(dict.items(value))
+            self._restores.append(functools.partial(_restore_dict, value, items))
+            return [item for _, item in items]
+        if kind in (list, set, deque):
+            self._restores.append(functools.partial(_restore_items, value, copy.copy(value)))
+        elif (stream := stream_of(value)) is not None:
+            self._restores.append(functools.partial(stream.set, stream.get()))
+        return value if kind in (list, tuple, deque) else ()
+
+    def _save_tensor(self, tensor: Tensor) -> Iterable[object]:
+        if nn.parameter.is_lazy(tensor) or not tensor.is_leaf:
+            return ()
+        dense = readable(tensor)
+        values = None if dense is None else dense.detach().to("cpu", copy=True)
+        saved = _SavedTensor(tensor, tensor.data, values, tensor.requires_grad, tensor.grad)
+        self._restores.append(saved.restore)
+        if tensor.requires_grad:
+            self._trainable.append(tensor)
+        return (tensor.grad,)
+
+
+@dataclass(slots=True)
+class _SavedTensor:
+    """A leaf tensor as it was."""
+
+    # The live object.
+    tensor: Tensor
+    # Its memory, which an assignment to ``.data`` replaces.
+    data: Tensor
+    # A copy of its values on the CPU, if they could be read.
+    values: Tensor | None
+    # Whether it was trainable.
+    requires_grad: bool
+    # The object in its ``.grad``, whose own values are saved separately.
+    grad: Tensor | None
+
+    def restore(self) -> None:
+        tensor = self.tensor
+        if self.values is not None and (dense := readable(tensor)) is not None:
+            if dense is tensor and tensor.data_ptr() != self.data.data_ptr():
+                tensor.data = self.data
+            if not _same(dense.detach().cpu(), self.values):
+                dense.data.copy_(self.values)
+        if tensor.requires_grad != self.requires_grad:
+            tensor.requires_grad = self.requires_grad
+        if tensor.grad is not self.grad:
+            tensor.grad = self.grad
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    """Like ``torch.equal``, but a NaN equals itself."""
+    return torch.equal(first, second) or bool(
+        ((first == second) | (first != first) & (second != second)).all()
+    )
+
+
+def _restore_dict(live: dict[object, object], items: list[tuple[object, object]]) -> None:
+    now = dict.items(live)
+    if [(id(key), id(item)) for key, item in now] != [(id(key), id(item)) for key, item in items]:
+        live.clear()
+        for key, item in items:
+            live[key] = item
+
+
+def _restore_items(
+    live: list[object] | set[object] | deque[object], items: Iterable[object]
+) -> None:
+    if list(map(id, live)) != list(map(id, items)):
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(items)

@@ -1,0 +1,68 @@
+"""Find the tensors and generators that belong to no module, by the variables that hold them.
+
+A program may train a bare tensor, or ask for the gradient of its input. Such a tensor has no name
+in any model. The name of its variable means something to the user, and is the same in every run.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from types import FrameType, FunctionType, ModuleType
+
+from torch import Tensor, nn
+
+from .streams import stream_of
+
+_DEPTH = 2  # as in trainer.weights[0]
+_MAX_ITEMS = 256  # that are looked at in one container, which could be a whole data set
+_NOT_OPENED = (nn.Module, type, ModuleType, FunctionType)
+
+
+def on_stack() -> Iterator[tuple[str, object]]:
+    """What ``find`` finds in the running functions, innermost first, outside torch and us."""
+    frame: FrameType | None = sys._getframe()
+    seen_globals = set()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).split(".")[0] not in ("torch", "safecheckpoint"):
+            yield from find(frame.f_locals)
+            if id(frame.f_globals) not in seen_globals:
+                seen_globals.add(id(frame.f_globals))
+                yield from find(frame.f_globals)
+        frame = frame.f_back
+
+
+def find(namespace: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """The generators, and the leaves that require grad, in or just below these variables."""
+    for name, value in list(namespace.items()):
+        if not name.startswith("__"):
+            yield from _search(name, value, _DEPTH)
+
+
+def is_trainable(value: object) -> bool:
+    """Whether this is a tensor whose ``.grad`` a backward fills."""
+    # Not isinstance, which would run the code of any proxy object that it meets.
+    tensor: Tensor = value  # type: ignore[assignment]
+    return issubclass(type(value), Tensor) and tensor.requires_grad and tensor.is_leaf
+
+
+def _search(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+    if is_trainable(value) or stream_of(value) is not None:
+        yield name, value
+    elif depth and not issubclass(type(value), (Tensor, *_NOT_OPENED)):
+        for suffix, item in _parts(value):
+            yield from _search(name + suffix, item, depth - 1)
+
+
+def _parts(value: object) -> Iterable[tuple[str, object]]:
+    if type(value) is list or type(value) is tuple:
+        return [(f"[{index}]", item) for index, item in enumerate(value[:_MAX_ITEMS])]
+    if type(value) is dict:
+        items = list(itertools.islice(value.items(), _MAX_ITEMS))
+        return [(f"[{key!r}]", item) for key, item in items if type(key) in (str, int)]
+    with suppress(AttributeError, TypeError):
+        attributes = object.__getattribute__(value, "__dict__")
+        return [(f".{key}", item) for key, item in list(attributes.items())[:_MAX_ITEMS]]
+    return ()

@@ -1,0 +1,70 @@
+"""What release 0.1.0 pickled still loads. A pickle names each object by its module's path."""
+
+import pickle
+from operator import attrgetter
+
+import pytest
+import torch
+from helpers import ROOT, assert_same, leaf
+
+import safecheckpoint
+
+# For each module of that release: the public names that it defined.
+OLD_HOMES = {
+    "_budget": ["budget"],
+    "_checkpoint": ["CheckpointFunction", "checkpoint", "checkpoint_sequential"],
+    "_errors": ["CheckpointError", "CheckpointWarning", "ReentrantDepthError"],
+    "_patch": ["is_patched", "patch", "unpatch"],
+    "_report": ["report", "Report"],
+    "_state": ["is_recomputing"],
+    "_torch": ["GraphExecGroup"],
+    "reentrant._checkpoint": ["reentrant.checkpoint"],
+    "reentrant._function": ["reentrant.Function"],
+    "reentrant._limits": ["reentrant.limits"],
+    "reentrant._requests": ["reentrant.backward", "reentrant.grad"],
+}
+
+
+def load(module, name):
+    return pickle.loads(f"csafecheckpoint.{module}\n{name}\n.".encode())
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(module, name) for module, names in OLD_HOMES.items() for name in names]
+)
+def test_a_public_name(module, name):
+    assert load(module, name.rpartition(".")[2]) is attrgetter(name)(safecheckpoint)
+
+
+def test_the_class_of_a_budget():
+    """A budget itself holds a lock, and never could be pickled."""
+    assert isinstance(safecheckpoint.budget(1), load("_budget", "Budget"))
+
+
+@pytest.fixture
+def model():
+    """A Sequential(Linear(8, 8), BatchNorm1d(8)) that 0.1.0 saved whole with torch.save.
+
+    Its attributes ``checkpoint`` and ``reentrant_checkpoint`` hold those functions. ``limits`` is
+    ``limits(5)``, and ``report`` has counted one call.
+    """
+    return torch.load(ROOT / "tests" / "model_saved_by_0.1.0.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("attribute", ["checkpoint", "reentrant_checkpoint"])
+def test_a_whole_model_trains(model, attribute):
+    saved = pickle.dumps(model)
+
+    def program(ckpt):
+        net = pickle.loads(saved)
+        ckpt(net, leaf()).sin().sum().backward()
+        return net
+
+    assert_same(program, getattr(model, attribute))
+
+
+def test_the_objects_that_public_functions_returned(model):
+    with model.limits, model.report:
+        safecheckpoint.checkpoint(model, leaf()).sum().backward()
+    assert [row["recomputed"] for row in model.report.rows] == [1, 1]
+    assert "Sequential at" in str(model.report) and model.limits.max_depth == 5
