@@ -138,6 +138,15 @@ def _nothing_to_compare(subject: Subject, ours: Run) -> Verification | None:
             f"No verdict: the {subject.noun} ran no backward, so nothing was recomputed.",
             advice="call backward() on the loss.",
         )
+    observations = [seen for each in ours.recordings.values() for seen in each.observations]
+    kinds = {reading.kind for seen in observations for reading in seen.readings.values()}
+    if kinds.isdisjoint({Kind.GRADIENT, Kind.RESULT}):
+        return Verification(
+            2,
+            f"No verdict: no gradient of the {subject.noun} could be found to compare.",
+            advice="keep the model, or the tensors that are trained, in a variable until the "
+            "backward has ended.",
+        )
     return None
 
 

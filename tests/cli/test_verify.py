@@ -153,7 +153,7 @@ def test_no_verdict_has_a_reason(code, reason, verify):
 
 @pytest.mark.slow
 def test_a_program_that_seeds_itself_from_the_system(write, verify):
-    steps = "torch.seed()\nNet(nn.LayerNorm)(batch()).backward()"
+    steps = "torch.seed()\nnet = Net(nn.LayerNorm)\nnet(batch()).backward()"
     data, _ = verify(write("train.py", MODEL, steps))
     assert data["exit_code"] == 2 and "differs from itself" in data["summary"]
 
@@ -183,3 +183,10 @@ def test_an_interrupt_ends_a_worker_in_a_session_of_its_own(interrupt, write, tm
         _, said = running.communicate(timeout=60)
     assert running.returncode == 130 and b"Traceback" not in said
     assert not is_running(int(Path(tmp_path, "pid").read_text()))
+
+
+@pytest.mark.slow
+def test_no_verdict_if_the_model_is_gone_before_the_backward(write, verify):
+    """With nothing to compare, nothing differed, and that passed for agreement."""
+    data, _ = verify(write("train.py", MODEL, "Net(nn.LayerNorm)(batch()).backward()"))
+    assert data["exit_code"] == 2 and "no gradient" in data["summary"]
