@@ -16,6 +16,8 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .._torch.partitioner import inputs_written_afterwards
+
 _aten = torch.ops.aten
 
 
@@ -23,8 +25,10 @@ def save_copies_of_overwritten_inputs(
     forward: fx.GraphModule, backward: fx.GraphModule, results: int
 ) -> None:
     """Edit ``forward``, whose outputs after the first ``results`` are saved for ``backward``."""
+    _drop_repeated_writes(forward, backward)
+    overwritten = _memory_of_all([*_write_targets(forward), *inputs_written_afterwards(forward)])
     # A backward that writes to an input itself needs the input, and not a copy.
-    overwritten = _overwritten(forward.graph) - _overwritten(backward.graph)
+    overwritten -= _memory_of_all(_write_targets(backward))
     if not overwritten:
         return
     (output,) = forward.graph.find_nodes(op="output")
@@ -36,9 +40,26 @@ def save_copies_of_overwritten_inputs(
     forward.recompile()
 
 
-def _overwritten(graph: fx.Graph) -> set[StorageWeakRef]:
-    writes = graph.find_nodes(op="call_function", target=_aten.copy_.default)
-    return {memory for write in writes if (memory := _memory_of(write.args[0])) is not None}
+def _drop_repeated_writes(forward: fx.GraphModule, backward: fx.GraphModule) -> None:
+    """Older releases, such as 2.6, put a write into both graphs if its target is saved."""
+    done = {write.name for write in _writes(forward)}
+    if repeated := [write for write in _writes(backward) if write.name in done and not write.users]:
+        for write in repeated:
+            backward.graph.erase_node(write)
+        backward.graph.eliminate_dead_code()
+        backward.recompile()
+
+
+def _writes(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.find_nodes(op="call_function", target=_aten.copy_.default))
+
+
+def _write_targets(module: fx.GraphModule) -> list[fx.Node]:
+    return [write.all_input_nodes[0] for write in _writes(module)]
+
+
+def _memory_of_all(nodes: list[fx.Node]) -> set[StorageWeakRef]:
+    return {memory for memory in map(_memory_of, nodes) if memory is not None}
 
 
 def _memory_of(node: fx.Node) -> StorageWeakRef | None:

@@ -10,7 +10,7 @@ import os
 
 import torch
 
-from .._base.errors import Site, user_line
+from .._base.errors import Site, user_line, warn_once
 from .._torch.dynamo import TracedCall, break_graph
 from .._torch.modes import TorchDispatchMode
 from .backend import RegionBackend, warn_unprotected
@@ -35,11 +35,24 @@ def meet_region(call: TracedCall) -> None:
             "To compile the region, drop context_fn, or use functools.partial("
             "create_selective_checkpoint_contexts, policy), made outside the compiled code.",
         )
+    lines = (line for line in call.lines() if not line[0].startswith(_NOT_THE_USERS))
+    site = Site(*(next(lines, None) or user_line()), call.function_name())
+    if modes := call.function_modes():
+        _avoid_dropping_modes(call, site, ", ".join(mode.__name__ for mode in modes))
     if not isinstance(backend := call.backend(), RegionBackend):
         call.replace_backend(backend := RegionBackend(backend))
     if torch.is_grad_enabled():
-        lines = (line for line in call.lines() if not line[0].startswith(_NOT_THE_USERS))
-        backend.sites.append(Site(*(next(lines, None) or user_line()), call.function_name()))
+        backend.sites.append(site)
+
+
+def _avoid_dropping_modes(call: TracedCall, site: Site, names: str) -> None:
+    """Dynamo shows a function mode the region as one call, and none of the operators in it."""
+    why = f"The compiler may not apply the function mode {names} to the operators in a region."
+    fix = "Enter the mode inside the checkpointed function."
+    if not call.must_not_break():
+        break_graph(f"{why} So safecheckpoint runs the region outside the graph.", fix)
+    # The mode may well leave this region's operators alone, so it is not made an error.
+    warn_once(site, why, f"{site}: {why} {fix}")
 
 
 def _compiler_can_run_contexts(call: TracedCall) -> bool:

@@ -59,6 +59,18 @@ class TracedCall:
             raise NotImplementedError
         return variable.as_python_constant()
 
+    def function_modes(self) -> list[type]:
+        """The classes of the user's function modes that are active around the call."""
+        stack = getattr(
+            getattr(self.frame, "symbolic_torch_function_state", None), "mode_stack", ()
+        )
+        kinds = [mode.python_type() for mode in stack]
+        return [kind for kind in kinds if not kind.__module__.startswith("torch.")]
+
+    def must_not_break(self) -> bool:
+        """Whether the user has asked for ``fullgraph=True``."""
+        return bool(self.frame.output.root_tx.one_graph)
+
     def is_exported(self) -> bool:
         return bool(self.frame.output.export)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 # Each of torch's partitioners chooses what to save, and then has this function build both graphs.
 _MODULE, _SPLIT = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
@@ -17,6 +17,18 @@ _MODULE, _SPLIT = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
 def surprises() -> Iterator[str]:
     if not hasattr(importlib.import_module(_MODULE), _SPLIT):
         yield f"{_MODULE}.{_SPLIT} is missing"
+
+
+def inputs_written_afterwards(forward: GraphModule) -> list[Node]:
+    """The inputs whose new values the forward returns, for its caller to copy into them.
+
+    That is how a write is done if the input needs a gradient, or the backend wants a pure graph.
+    """
+    (output,) = forward.graph.find_nodes(op="output")
+    # Before 2.9 nodes have no descriptions. Autograd's version check then reports such a write.
+    written = [getattr(result, "mutated_input", None) for result in output.meta.get("desc") or ()]
+    inputs = forward.graph.find_nodes(op="placeholder")
+    return [node for node in inputs if node.meta.get("desc", False) in written]
 
 
 @contextmanager
