@@ -20,6 +20,7 @@ __all__ = [
     "Report",
     "SelectiveCheckpointContext",
     "Verification",
+    "apply",
     "budget",
     "check_backward_validity",
     "checkpoint",
@@ -50,6 +51,7 @@ _HOMES = {
     "ReentrantDepthError": "._base.errors",
     "Report": "._report",
     "Verification": "._verify.verification",
+    "apply": "._apply",
     "budget": "._saved.budget",
     "checkpoint": "._checkpoint",
     "checkpoint_sequential": "._checkpoint",
@@ -79,6 +81,7 @@ if _typing.TYPE_CHECKING:
     )
 
     from . import reentrant
+    from ._apply import apply
     from ._base.errors import CheckpointError, CheckpointWarning, ReentrantDepthError
     from ._checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
     from ._options import options

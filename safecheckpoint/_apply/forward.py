@@ -1,0 +1,88 @@
+"""The object that stands in for the ``forward`` of a checkpointed block.
+
+``nn.Module.__call__`` runs the block's hooks, and between them ``self.forward``, which an attribute
+of the instance overrides. So hooks stay outside the region and run once, FSDP's among them.
+
+Such an attribute is not told which instance it was called on, so it has to hold its block. It does
+so weakly, or the two would form a cycle that keeps a deleted model's weights until Python's
+collector runs. Each way of copying a module binds a new one to the copy.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from types import MethodType
+
+import torch
+from torch import nn
+
+from .._checkpoint import call
+from .._torch.replicas import REPLICATE
+
+_Forward = Callable[..., object]
+
+
+class CheckpointedForward:
+    def __init__(self, block: nn.Module, hidden: _Forward | None, is_on: bool = True) -> None:
+        self.block = weakref.ref(block)
+        self.hidden = hidden  # a forward that another library had set on the instance before
+        self.is_on = is_on
+
+    @classmethod
+    def install(cls, block: nn.Module) -> CheckpointedForward:
+        return cls(block, vars(block).get("forward"))._attach()
+
+    @staticmethod
+    def of(block: nn.Module) -> CheckpointedForward | None:
+        """The block's, even if another library has since wrapped ``forward`` again."""
+        forward = getattr(vars(block).get(REPLICATE), "__self__", None)
+        return forward if isinstance(forward, CheckpointedForward) else None
+
+    def _attach(self) -> CheckpointedForward:
+        vars(self._live_block()).update({"forward": self, REPLICATE: self.replicate})
+        return self
+
+    def uninstall(self) -> None:
+        # Whoever has wrapped this object still calls it, so it must also let calls through.
+        self.is_on = False
+        if (block := self.block()) is None or self.of(block) is not self:
+            return
+        del vars(block)[REPLICATE]
+        if vars(block).get("forward") is self:
+            del vars(block)["forward"]
+            if self.hidden is not None:
+                vars(block)["forward"] = self.hidden
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        if self.is_on and torch.is_grad_enabled():
+            return call(self._real_forward(), args, kwargs, {})
+        return self._real_forward()(*args, **kwargs)
+
+    def _real_forward(self) -> _Forward:
+        if self.hidden is not None:
+            return self.hidden
+        block = self._live_block()
+        return MethodType(type(block).forward, block)
+
+    # With this, ``inspect.signature(block.forward)`` is the real one's. Libraries dispatch on it.
+    __wrapped__ = property(_real_forward)
+
+    def _live_block(self) -> nn.Module:
+        if (block := self.block()) is None:
+            raise ReferenceError(
+                "This forward belongs to a block that has been deleted. Keep the block itself, "
+                "and copy it with copy.deepcopy, not copy.copy."
+            )
+        return block
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle and ``copy.deepcopy`` put the block's copy in the place of the block."""
+        return type(self), (self._live_block(), self.hidden, self.is_on)
+
+    def replicate(self) -> nn.Module:
+        """``nn.DataParallel`` makes a shallow copy of each module for each device."""
+        block = self._live_block()
+        replica: nn.Module = getattr(type(block), REPLICATE)(block)
+        CheckpointedForward(replica, self.hidden)._attach()
+        return replica

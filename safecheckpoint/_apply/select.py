@@ -1,0 +1,165 @@
+"""Find the blocks of a model to checkpoint.
+
+Every kind of ``where`` becomes a test of a name and a module, and one walk from the top takes the
+outermost modules that pass. The default test looks for what makes a model deep: one kind of block
+that appears several times in its containers.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import nn
+
+from .forward import CheckpointedForward
+
+_Rule = type | str | re.Pattern[str] | Callable[..., object]
+Where = _Rule | Iterable[_Rule]
+_Test = Callable[[str, nn.Module], object]
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_SHOWN_CANDIDATES = 12
+
+
+def select(model: nn.Module, where: Where | None) -> dict[str, nn.Module]:
+    """The blocks by name. None of them is inside another, or inside one that is checkpointed."""
+    for test in _default_tests(model) if where is None else [_as_test(where)]:
+        if blocks := dict(_outermost(model, test)):
+            return blocks
+    problem = "no repeated blocks" if where is None else f"no submodule that matches {where!r}"
+    raise ValueError(f"apply found {problem} in this {type(model).__name__}. {_candidates(model)}")
+
+
+def _outermost(model: nn.Module, test: _Test) -> Iterator[tuple[str, nn.Module]]:
+    seen: set[int] = set()  # A block that is shared is listed under its first name.
+    for name, module in _walk(model, test, ""):
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+
+
+def _walk(parent: nn.Module, test: _Test, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for key, module in parent.named_children():
+        name = prefix + key
+        if CheckpointedForward.of(module):
+            if test(name, module) or any(_walk(module, test, f"{name}.")):
+                yield name, module
+        elif _can_be_called(module) and test(name, module):
+            # Where regions exist inside it already, those stand for it.
+            existing = list(_walk(module, _is_checkpointed, f"{name}."))
+            yield from existing or [(name, module)]
+        else:
+            yield from _walk(module, test, f"{name}.")
+
+
+def _is_checkpointed(_name: str, module: nn.Module) -> bool:
+    return CheckpointedForward.of(module) is not None
+
+
+def _can_be_called(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
+# ---------------------------------------------------------------- the user's rules
+
+
+def _as_test(where: Where) -> _Test:
+    if isinstance(where, type) and issubclass(where, nn.Module):
+        return lambda _name, module: isinstance(module, where)
+    if isinstance(where, str):
+        return lambda name, _module: fnmatch.fnmatchcase(name, where)
+    if isinstance(where, re.Pattern):
+        return lambda name, _module: where.fullmatch(name)
+    if isinstance(where, nn.Module):
+        members = [where] if _can_be_called(where) else list(where.children())
+        return lambda _name, module: any(module is member for member in members)
+    if isinstance(where, (list, tuple, set, frozenset)):
+        tests = [_as_test(rule) for rule in where]
+        return lambda name, module: any(test(name, module) for test in tests)
+    if callable(where) and not isinstance(where, type):
+        return _from_predicate(where)
+    raise TypeError(
+        "where must be a subclass of nn.Module, a name pattern such as 'layers.*', a submodule, "
+        f"a predicate, or a list of those, not {where!r}."
+    )
+
+
+def _from_predicate(predicate: Callable[..., object]) -> _Test:
+    try:
+        inspect.signature(predicate).bind("module")
+    except TypeError:
+        return predicate
+    return lambda _name, module: predicate(module)
+
+
+# ---------------------------------------------------------------- the default
+
+
+def _default_tests(model: nn.Module) -> Iterator[_Test]:
+    """Members of containers come first. Else an encoder and a decoder of one class would win."""
+    for parents in (_CONTAINERS, nn.Module):
+        members = [
+            child
+            for parent in model.modules()
+            if isinstance(parent, parents)
+            for child in _children_with_repeats(parent)
+        ]
+        yield _among_repeated([member for member in members if _is_block(member)])
+
+
+def _children_with_repeats(parent: nn.Module) -> Iterable[nn.Module]:
+    """``children()`` would list only once a block that a container holds several times."""
+    return parent if isinstance(parent, (nn.ModuleList, nn.Sequential)) else parent.children()
+
+
+def _among_repeated(blocks: list[nn.Module]) -> _Test:
+    counts = Counter(map(_kind, blocks))
+    repeated = {id(block) for block in blocks if counts[_kind(block)] > 1}
+
+    def is_stage(module: nn.Module) -> bool:
+        """A Sequential of repeated blocks, as in a ResNet. Its blocks make better regions."""
+        if type(module).forward is not nn.Sequential.forward:
+            return False
+        weighted = [child for child in module.children() if _has_parameters(child)]
+        return bool(weighted) and all(id(child) in repeated for child in weighted)
+
+    return lambda _name, module: id(module) in repeated and not is_stage(module)
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Whether a region around it could save memory. One of torch's layers saves only its input."""
+    is_one_layer = type(module).forward.__module__.startswith("torch.nn.") and not any(
+        True for _ in module.children()
+    )
+    return _can_be_called(module) and _has_parameters(module) and not is_one_layer
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _kind(module: nn.Module) -> tuple[str, ...]:
+    """What two blocks share if they repeat: the class, and for a Sequential its members' too."""
+    # By name, because some wrappers make a new class for each module.
+    parts = [module, *module] if isinstance(module, nn.Sequential) else [module]
+    return tuple(type(part).__name__ for part in parts)
+
+
+def _candidates(model: nn.Module) -> str:
+    names: dict[str, list[str]] = {}
+    for name, module in sorted(model.named_modules(), key=lambda item: item[0].count(".")):
+        if name and _can_be_called(module):
+            names.setdefault(type(module).__name__, []).append(name)
+    if not names:
+        return "It has no submodules that can be called. Use checkpoint(model, *args)."
+    lines = [
+        f"  {kind}: {found[0]!r}" + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+        for kind, found in names.items()
+    ]
+    if len(lines) > _SHOWN_CANDIDATES:
+        lines[_SHOWN_CANDIDATES:] = ["  ..."]
+    return "\n".join(["Pass a class or a name pattern as where. The candidates are:", *lines])
