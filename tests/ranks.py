@@ -125,6 +125,53 @@ def fsdp2():
                 same(program)
 
 
+def blocks_that_apply_has_checkpointed(parallelise):
+    for apply_first in (True, False):
+
+        def program(ckpt):
+            model = Stack(plain, make=with_norm)
+            if ckpt is not plain and apply_first:
+                safecheckpoint.apply(model)
+            parallel = parallelise(model)
+            if ckpt is not plain and not apply_first:
+                safecheckpoint.apply(parallel)
+            return train(parallel)
+
+        same(program)
+
+
+def apply_with_ddp():
+    blocks_that_apply_has_checkpointed(DistributedDataParallel)
+
+
+def apply_with_fsdp2():
+    def shard(model):
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh())
+        return model
+
+    blocks_that_apply_has_checkpointed(shard)
+
+
+def pipeline():
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+    rank = dist.get_rank()
+    for make_schedule in (ScheduleGPipe, Schedule1F1B):
+
+        def program(ckpt):
+            torch.manual_seed(rank)
+            # No BatchNorm: to learn its shapes, a stage first runs on uninitialised memory.
+            model = Stack(ckpt)
+            stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+            schedule = make_schedule(stage, 4, loss_fn=nn.functional.mse_loss)
+            batch = torch.randn(24, 8)
+            schedule.step(target=batch) if rank else schedule.step(batch)
+            return model
+
+        same(program)
+
+
 def fsdp2_with_frozen_weights():
     def program(ckpt):
         model = Stack(ckpt, make=with_norm)

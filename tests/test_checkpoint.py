@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import threading
@@ -10,7 +11,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from helpers import Storages, assert_same, bits, leaf, mlp, plain, recomputes, run_code
+from helpers import (
+    ROOT,
+    Storages,
+    assert_same,
+    bits,
+    leaf,
+    mlp,
+    plain,
+    python,
+    recomputes,
+    run_code,
+)
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
@@ -62,6 +74,10 @@ def test_every_option_gives_the_plain_result(options):
         (lambda: checkpoint_sequential(mlp(), 6, leaf()), ValueError, "between 1 and .* 5"),
         (lambda: checkpoint_sequential(mlp(), 2.0, leaf()), TypeError, "integer"),
         (lambda: checkpoint_sequential(mlp(), 2, leaf(), mask=1), ValueError, "mask"),
+        (lambda: checkpoint_sequential(mlp(), 1, leaf(), leaf()), TypeError, "only one input"),
+        (lambda: checkpoint_sequential(mlp(), 1, leaf(), [leaf()]), TypeError, "not a list"),
+        (lambda: checkpoint(torch.sin, leaf(), use_reentrant="no"), TypeError, "True or False"),
+        (lambda: safecheckpoint.CheckpointFunction.apply(torch.sin, leaf()), TypeError, "True or"),
     ],
 )
 def test_bad_input_is_named(call, error, message):
@@ -89,6 +105,40 @@ def test_decorator_on_a_method_passes_every_keyword_on():
         return x.grad, block, Block.forward.__name__
 
     assert_same(program)
+
+
+def test_a_decorated_module_belongs_to_its_parent():
+    """The decorator used to return a function, so the optimizer never saw the weights."""
+
+    def program(ckpt):
+        decorate = (lambda module: module) if ckpt is plain else checkpoint()
+        net = nn.Sequential(decorate(mlp(dropout=0.5)))
+        copy.deepcopy(net)(leaf()).sum().backward()
+        net.eval()(leaf()).sum().backward()
+        return [p.grad for p in net.parameters()]
+
+    assert_same(program)
+
+
+TYPED = """
+from typing_extensions import assert_type
+from safecheckpoint import checkpoint
+
+def count(text: str) -> int:
+    return len(text)
+
+assert_type(checkpoint(count, "a", determinism_check="exact"), int)
+assert_type(checkpoint(early_stop=False)(count)("a"), int)
+checkpoint()(count)(1)  # type: ignore[arg-type]
+"""
+
+
+@pytest.mark.slow
+def test_a_type_checker_knows_what_is_returned(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "typed.py").write_text(TYPED)
+    options = ("--warn-unused-ignores", "--follow-imports=silent")
+    python("-m", "mypy", *options, tmp_path / "typed.py", cwd=ROOT, timeout=900)
 
 
 def test_checkpoint_function_runs_the_same_engine():

@@ -1,4 +1,4 @@
-"""DDP, FSDP and tensor parallel on two ranks. The scenarios are in ranks.py."""
+"""DDP, FSDP, tensor parallel and pipelines on two ranks. The scenarios are in ranks.py."""
 
 import pytest
 import torch
@@ -16,6 +16,8 @@ needs_fsdp2_on_cpu = pytest.mark.skipif(
         ("ddp", "ddp_on_the_executor"),
         pytest.param(("fsdp2", "fsdp2_with_frozen_weights"), marks=needs_fsdp2_on_cpu),
         ("fsdp1",),
+        ("apply_with_ddp", "pipeline"),
+        pytest.param(("apply_with_fsdp2",), marks=needs_fsdp2_on_cpu),
         ("tensor_parallel", "the_check_starts_no_collective", "different_budgets"),
     ],
     ids=lambda names: names[0],

@@ -1,15 +1,19 @@
 """report(): one row for each call site."""
 
 import gc
+import json
 import pickle
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from helpers import leaf, rows
 from torch import nn
 
-from safecheckpoint import CheckpointWarning, budget, checkpoint, report
+from safecheckpoint import CheckpointWarning, Report, _report, budget, checkpoint, report
+from safecheckpoint._base.errors import Site
 
 
 def test_the_table():
@@ -74,3 +78,63 @@ def test_names_stay_text():
     with report() as table:
         checkpoint(block, leaf())
     assert rows(table)[0]["call site"].startswith(r"{0}%s\x1b[2J\nnext at")
+
+
+def test_the_rows_are_plain_data():
+    with report() as seen:
+        for _ in range(2):
+            checkpoint(torch.exp, leaf(16, 16)).sum().backward()
+    data = json.loads(json.dumps(seen.to_dict()))
+    assert isinstance(seen, Report) and data == {
+        "version": 1,
+        "rows": seen.rows,
+        "peak_bytes": None,
+    }
+    (row,) = data["rows"]
+    assert (row["file"], row["engine"], row["reason"]) == (__file__, "safecheckpoint", None)
+    assert (row["calls"], row["recomputed"], row["released_bytes"]) == (2, 2, 2048)
+
+
+def test_the_optional_columns_and_the_peak():
+    with report() as seen:
+        row = _report.row_for(Site("model.py", 1, "Block"))
+        row.count_thinned(2048)
+        row.count_selective(1024)
+        assert (rows(seen)[0]["thinned/call"], rows(seen)[0]["selective/call"]) == (
+            "2.0 KiB",
+            "1.0 KiB",
+        )
+        row.count_thinned(-2048)
+        assert "thinned/call" not in rows(seen)[0]
+        _report.note_peak(4096)
+        _report.note_peak(1024)
+    assert str(seen).endswith("\npeak memory: 4.0 KiB") and seen.to_dict()["peak_bytes"] == 4096
+
+
+def test_an_empty_report_gives_the_likely_reasons():
+    with report() as seen, torch.no_grad():
+        checkpoint(torch.exp, leaf())
+    assert seen.rows == []
+    assert all(why in str(seen) for why in ("is off", "eval mode", "checkpoint of its own"))
+
+
+def test_calls_on_worker_threads_count():
+    """They used to be missed, so that the report said that nothing had happened."""
+    with ThreadPoolExecutor(2) as pool, report() as seen:
+        list(pool.map(lambda x: checkpoint(torch.exp, x).sum().backward(), [leaf(), leaf()]))
+    assert [(row["calls"], row["recomputed"]) for row in seen.rows] == [(2, 2)]
+
+
+def test_threads_with_reports_of_their_own_stay_apart():
+    both_inside = threading.Barrier(2, timeout=60)
+
+    def measure(calls):
+        with report() as seen:
+            both_inside.wait()
+            for _ in range(calls):
+                checkpoint(torch.exp, leaf())
+            both_inside.wait()
+        return seen.rows[0]["calls"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(measure, [1, 2])) == [1, 2]

@@ -10,6 +10,7 @@ collector runs. Each way of copying a module binds a new one to the copy.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from types import MethodType
@@ -63,7 +64,9 @@ class CheckpointedForward:
         if self.hidden is not None:
             return self.hidden
         block = self._live_block()
-        return MethodType(type(block).forward, block)
+        # Dynamo can trace the making of a partial, and not that of a method.
+        bind = functools.partial if torch.compiler.is_dynamo_compiling() else MethodType
+        return bind(type(block).forward, block)
 
     # With this, ``inspect.signature(block.forward)`` is the real one's. Libraries dispatch on it.
     __wrapped__ = property(_real_forward)

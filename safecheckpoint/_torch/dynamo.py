@@ -45,6 +45,8 @@ class TracedCall:
 
     def function_name(self) -> str:
         function = self.function.realize()
+        while isinstance(function, _torch._dynamo.variables.functions.FunctoolsPartialVariable):
+            function = function.func.realize()
         if hasattr(function, "get_code"):
             code = function.get_code()
             return getattr(code, "co_qualname", code.co_name)  # Python 3.11

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.utils.checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
 
 import safecheckpoint
-from safecheckpoint import CheckpointError, is_patched, patch, unpatch
+from safecheckpoint import CheckpointError, CheckpointWarning, is_patched, patch, unpatch
+from safecheckpoint._patch import divert
+from safecheckpoint._route import Engine
 from safecheckpoint._torch.entry_points import GENERATORS, HAS_DECORATOR_FORM
 
 BOUND_EARLY = {
@@ -99,6 +102,8 @@ def torchs_insides():
     functions = [f for f in vars(stock).values() if inspect.isfunction(f)]
     functions.append(checkpoint.__wrapped__)
     return (
+        type(stock),
+        list(sys.meta_path),
         dict(vars(stock)),
         dict(vars(torch.autograd)),
         dict(vars(CheckpointFunction)),
@@ -179,5 +184,90 @@ def test_an_unknown_torch_is_left_alone(name, value, message, monkeypatch):
 
 
 def test_a_bad_mode():
-    with pytest.raises(ValueError, match="'executor'"):
+    with pytest.raises(ValueError, match="'hooks', 'executor', 'torch'"):
         patch(reentrant="stackless")
+
+
+@pytest.mark.parametrize("name", ["partial", "function", "sequential"])
+def test_reentrant_calls_can_stay_torchs(name):
+    net = with_statistics()
+    with patch(reentrant="torch"), safecheckpoint.report() as seen:
+        BOUND_EARLY[name](net, leaf()).sum().backward()
+        assert net[0].num_batches_tracked == 2
+        assert [(row["engine"], row["calls"]) for row in seen.rows] == [("torch", 1)]
+        assert 'went to torch: patch(reentrant="torch")' in str(seen)
+        BOUND_EARLY["non-reentrant"](net, leaf()).sum().backward()
+        assert net[0].num_batches_tracked == 3
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: checkpoint_sequential(mlp(), 2, leaf(), leaf()),
+        lambda: checkpoint(torch.sin, leaf(), use_reentrant=torch.ones(())),
+        lambda: CheckpointFunction.apply(torch.mul, leaf(), leaf()),
+    ],
+)
+def test_an_input_in_the_place_of_a_flag(call, patched):
+    """The input used to be dropped in silence."""
+    with pytest.raises(TypeError, match="must be True or False, not a Tensor"):
+        call()
+
+
+class Drifting(nn.Module):
+    def forward(self, t):
+        return (t + safecheckpoint.is_recomputing()).sin()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: functools.partial(checkpoint, net, use_reentrant=False),
+        lambda net: checkpoint(use_reentrant=False)(net),
+        checkpoint_wrapper,
+        composable,
+    ],
+    ids=["call", "decorator", "wrapper", "composable"],
+)
+def test_torchs_own_default_does_not_overrule_options(wrap, patched):
+    with safecheckpoint.options(determinism_check="metadata"):
+        wrap(Drifting())(leaf()).sum().backward()
+        with pytest.raises(CheckpointError):
+            checkpoint(Drifting(), leaf(), determinism_check="default").sum().backward()
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "CheckpointFunction"])
+def test_another_library_replaces_torchs_checkpoint(name, patched):
+    """Calls then bypassed the patch in silence."""
+    original = getattr(stock, name)
+    with pytest.warns(
+        CheckpointWarning, match=f"{name} has been replaced at .*test_patch"
+    ) as caught:
+        for _ in range(2):
+            setattr(stock, name, plain)
+            assert getattr(stock, name) is plain
+            setattr(stock, name, original)
+    assert len(caught) == 1
+
+
+def test_replacing_it_by_something_covered_is_no_warning(patched, monkeypatch):
+    for covered in (BOUND_EARLY["partial"], safecheckpoint.checkpoint):
+        monkeypatch.setattr(stock, "checkpoint", covered)
+        assert_same(train, stock.checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("engine", "updates"), [(Engine.PLAIN, 1), (Engine.ORIGINAL, 2), (None, 1)], ids=str
+)
+@pytest.mark.parametrize("name", [*BOUND_EARLY, "imported", "composable"][1:])
+def test_every_entry_can_be_diverted(name, engine, updates):
+    others = {"imported": safecheckpoint.checkpoint, "composable": lambda n, x: composable(n)(x)}
+    call = {**BOUND_EARLY, **others}[name]
+    if engine is Engine.ORIGINAL and name == "non-reentrant":  # torch has no "exact" check
+        call = functools.partial(call, determinism_check="default")
+    net = with_statistics()
+    with divert(engine), safecheckpoint.report() as seen:
+        call(net, leaf()).sum().backward()
+    (row,) = seen.rows
+    assert net[0].num_batches_tracked == updates
+    assert (row["calls"], row["recomputed"]) == (1, engine is None)

@@ -1,0 +1,24 @@
+"""What the tests of torch.compile share."""
+
+import functools
+
+import pytest
+import torch
+import torch.utils.checkpoint
+
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+torchs = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+
+
+def saved_bytes(model, x):
+    """Run a step, and return how much its forward saved for its backward."""
+    sizes = []
+
+    def note(tensor):
+        sizes.append(tensor.nbytes)
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = model(x).sum()
+    loss.backward()
+    return sum(sizes)

@@ -1,0 +1,25 @@
+"""DeepSpeed's own checkpoint, and torch's under ZeRO-3. The scenarios are in deepspeed_rank.py."""
+
+import pytest
+from helpers import python
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("deepspeed")]
+SCENARIOS = [
+    "zero1",
+    "zero2",
+    "zero3",
+    "return_values",
+    "random_tracker",
+    "memory_options",
+    "ways_out",
+]
+
+
+@pytest.fixture(scope="module")
+def output():
+    return python("-m", "deepspeed_rank", *SCENARIOS, timeout=900).stdout
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name, output):
+    assert f"{name}: ok" in output.splitlines(), output.partition(f"{name}: failed")[2][:6000]
