@@ -41,15 +41,16 @@ class Comparison:
 
 
 def compare(
-    process: str, plain: Recording, other: Recording, again: Recording | None, reorders: bool
+    process: str, plain: Recording, other: Recording, again: Recording | None, is_compiled: bool
 ) -> Comparison:
     """Compare one process's recordings.
 
     Args:
         again: a second plain run, to measure the noise by.
-        reorders: whether the other run may have added gradients in another order.
+        is_compiled: whether the compiler planned a recompute, which may round the forward anew.
     """
     result, has_drifted = Comparison(), False
+    coarsest_eps = plain.coarsest_eps if is_compiled or other.nested_backward else 0.0
     repeats = again.observations if again else plain.observations
     for truth, seen, repeat in zip(plain.observations, other.observations, repeats, strict=False):
         gaps, noise = _gaps(truth, seen), _gaps(truth, repeat)
@@ -61,11 +62,14 @@ def compare(
                 continue
             if reading.kind is Kind.PARAMETER and (has_drifted or gradients_differ):
                 continue
-            allowed = _rounding(reading, plain.coarsest_eps if reorders else 0.0)
-            if allowed:  # Else it is an integer, a stream or None, which nothing rounds.
-                allowed = max(allowed, _NOISE_MARGIN * loudest[reading.kind])
-                allowed = max(allowed, _ALLOWED_AFTER_DRIFT * has_drifted)
-            if gap > max(allowed, _NOISE_MARGIN * noise.get(key, 0.0)):
+            allowed = [_NOISE_MARGIN * noise.get(key, 0.0)]
+            if reading.sketch is not None and reading.sketch.eps:  # It is a floating-point tensor.
+                allowed += _NOISE_MARGIN * loudest[reading.kind], _ALLOWED_AFTER_DRIFT * has_drifted
+                # A buffer comes from the forward, which the order of the backward cannot change.
+                if is_compiled or reading.kind is not Kind.BUFFER:
+                    eps = max(min(reading.sketch.eps, _FLOAT32_EPS), coarsest_eps)
+                    allowed.append(eps**_DIGITS_KEPT)
+            if gap > max(allowed):
                 result.differences.append(_describe(process, truth, reading, seen.readings[key]))
             elif not has_drifted:
                 result.tolerated = max(result.tolerated, gap)
@@ -122,13 +126,6 @@ def _size(sketch: Sketch) -> float:
 def _largest(truth: Observation, gaps: dict[str, float], kind: Kind) -> float:
     finite = (gap for key, gap in gaps.items() if truth.readings[key].kind is kind)
     return max(filter(math.isfinite, finite), default=0.0)
-
-
-def _rounding(reading: Reading, coarsest_eps: float) -> float:
-    """The relative difference that rounding can explain. It is 0 for integers and streams."""
-    if reading.sketch is None or not reading.sketch.eps:
-        return 0.0
-    return max(min(reading.sketch.eps, _FLOAT32_EPS), coarsest_eps) ** _DIGITS_KEPT
 
 
 def _describe(process: str, when: Observation, truth: Reading, seen: Reading) -> Difference:

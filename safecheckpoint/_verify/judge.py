@@ -151,7 +151,7 @@ def _nothing_to_compare(subject: Subject, ours: Run) -> Verification | None:
 
 
 def _not_repeatable(subject: Subject, plain: Run, again: Run) -> Verification | None:
-    side_effect = "something that an earlier run left behind, such as a file that it resumes from"
+    side_effect = "something that an earlier run left behind, such as a file or a lazy module"
     if again.error is not None:
         summary = f"No verdict: the {subject.noun} failed when it was run again."
         return Verification(2, summary, cause=f"{side_effect}.", error=again.error)
@@ -183,7 +183,7 @@ def _compare(plain: Run, run: Run, again: Run | None) -> Comparison:
     for name in sorted({*plain.recordings, *run.recordings}, key=lambda name: (len(name), name)):
         truth, seen = (each.recordings.get(name, Recording()) for each in (plain, run))
         repeat = again.recordings.get(name) if again else None
-        parts.append(compare(name, truth, seen, repeat, is_compiled or seen.nested_backward))
+        parts.append(compare(name, truth, seen, repeat, is_compiled))
     return _merged(parts)
 
 

@@ -66,10 +66,12 @@ class Rollback:
         kind = type(value)
         if issubclass(kind, Tensor):
             return self._save_tensor(value)
+        if issubclass(kind, nn.modules.lazy.LazyModuleMixin) and value.has_uninitialized_params():
+            return ()  # It changes its class in its first call, which cannot be undone.
+        if issubclass(kind, torch.jit.ScriptModule):  # Its tensors are not in its dict.
+            return [*value.parameters(), *value.buffers()]
         if issubclass(kind, _OWNERS):
-            # A lazy module changes its class in its first call, which cannot be undone.
-            is_lazy = issubclass(kind, nn.modules.lazy.LazyModuleMixin)
-            return () if is_lazy and value.has_uninitialized_params() else (vars(value),)
+            return (vars(value),)
         if issubclass(kind, dict):
             items = list(dict.items(value))
             self._restores.append(functools.partial(_restore_dict, value, items))

@@ -103,7 +103,7 @@ def test_bare_tensors_and_the_results_of_grad():
     assert x.grad is None and weights[0].grad is None
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_another_order_of_summing_is_no_fault_even_under_adam(autocast):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     optimizer = torch.optim.Adam(layer.parameters(), lr=0.01)
@@ -120,6 +120,23 @@ def test_another_order_of_summing_is_no_fault_even_under_adam(autocast):
 
     result = verify(step)
     assert result.exit_code == 0 and "rounding" in result.notes[0]
+
+
+def test_a_slow_average_is_not_taken_for_rounding():
+    """The allowance for bfloat16 gradients used to cover buffers too."""
+    net = mlp()
+    net.register_buffer("average", torch.ones(8))
+
+    def block(x):
+        net.average.lerp_(x.detach().mean(0), 1e-3)
+        return net(x)
+
+    def step():
+        with torch.autocast("cpu"):
+            h = checkpoint(block, leaf(), use_reentrant=True)
+        h.sum().backward()
+
+    assert names(verify(step), "buffer") == ["average"]
 
 
 @pytest.mark.parametrize("faulty", [False, True])
