@@ -110,6 +110,8 @@ def test_private_torch_names_live_in_one_package():
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    fields = [node.target for node in nodes if isinstance(node, ast.AnnAssign)]
+    ours |= {target.id for target in fields if isinstance(target, ast.Name)}
     private = {node.attr for node in attributes if re.match(r"_[^_]", node.attr)}
     assert private - ours <= NOT_TORCHS
     imports = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]

@@ -41,17 +41,21 @@ class Observer:
     def __init__(self, existing: Iterable[nn.Module | Optimizer] = ()) -> None:
         self._known = [_Known(weakref.ref(thing)) for thing in existing]
         self._counts: collections.Counter[str] = collections.Counter()
+        self._has_new = False  # whether anything has been noted since the last ``read``
         self.unreadable = 0  # the most tensors that one call of ``read`` had to leave out
 
     def note(self, thing: nn.Module | Optimizer) -> None:
         self._known.append(_Known(weakref.ref(thing)))
+        self._has_new = True
 
     def has_optimizer(self) -> bool:
         return any(isinstance(known.reference(), Optimizer) for known in self._known)
 
     def read(self, results: dict[str, Tensor]) -> dict[str, Reading]:
         """Sketch the program's state as it is now, and also these ``results``, by name."""
-        gc.collect()  # Else garbage that one run has collected would still be seen in another.
+        if self._has_new:  # Garbage that only one run has collected would shift the keys.
+            self._has_new = False
+            gc.collect()
         self._known = [known for known in self._known if known.reference() is not None]
         found = _Found()
         with unobserved(), torch.no_grad():
