@@ -30,6 +30,7 @@ __all__ = [
     "get_device_states",
     "is_patched",
     "is_recomputing",
+    "leave_alone",
     "noop_context_fn",
     "options",
     "patch",
@@ -57,6 +58,7 @@ _HOMES = {
     "checkpoint_sequential": "._checkpoint",
     "is_patched": "._patch",
     "is_recomputing": "._state",
+    "leave_alone": "._state",
     "options": "._options",
     "patch": "._patch",
     "report": "._report",
@@ -88,7 +90,7 @@ if _typing.TYPE_CHECKING:
     from ._patch.switch import is_patched, patch, unpatch
     from ._report import Report, report
     from ._saved.budget import budget
-    from ._state import is_recomputing
+    from ._state import is_recomputing, leave_alone
     from ._torch.stock import GraphExecGroup
     from ._verify.step import verify
     from ._verify.verification import Verification

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 import safecheckpoint
 from safecheckpoint import CheckpointWarning, checkpoint
+from safecheckpoint._base.lessons import Lessons
 from safecheckpoint._options import OPTION_NAMES
 from safecheckpoint._torch import engine, modes
 from safecheckpoint._torch.hooks import hooks_are_active
@@ -35,6 +36,12 @@ def seed(value=0):
     torch.manual_seed(value)
     random.seed(value)
     np.random.seed(value)
+
+
+def forget_lessons():
+    """Make every call site new again."""
+    for lessons in Lessons.instances:
+        lessons.clear()
 
 
 def leaf(*shape, **kwargs):

@@ -1,82 +1,123 @@
 """A tensor's elements, all of them or an evenly spread few.
 
-An ordinary CPU tensor is read straight from its storage. torch's operators give the same elements,
-but in a small region they would add up to a tenth to the step.
+An ordinary CPU tensor is read straight from its storage. torch's operators give the same elements
+for every other tensor, but in a small region they would add a fifth to the step.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import operator
 import struct
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._torch.devices import current_stream_key
 from .._torch.modes import bare_kernels
+from .raw import WORDS, address_of, memory_of
 from .tensors import readable
 
 SAMPLE_SIZE = 64
 
-# Values on the CPU. As bytes they are cheap to hold and to compare, and NaN equals NaN.
-Piece = tuple[torch.dtype, bytes]
-# What sampling gives: a tensor on an accelerator, and None where there are no values to read.
-Found = Piece | Tensor | None
+# Values on the CPU, with their dtype. As bytes they are cheap to hold and to compare, and NaN
+# equals NaN.
+Sample = tuple[torch.dtype, bytes]
 
-_WORDS: dict[int, Any] = {
-    1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64,
-}  # fmt: skip
-# The dtypes that are read from storage. Each has one array type for every length, and a view of
-# that is cut to the storage's size before anything is read.
-_ARRAYS = {
-    dtype: _WORDS[dtype.itemsize] * (sys.maxsize // dtype.itemsize)
-    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64,
-                  torch.int32, torch.uint8, torch.bool)
-}  # fmt: skip
+_READ_FROM_STORAGE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64,
+                      torch.int32, torch.uint8, torch.bool}  # fmt: skip
 
 
-def sample_of(tensor: Tensor) -> Found:
-    """A few elements. If they come as a tensor, that may be a view."""
+class _Reader(NamedTuple):
+    """How to read the sample of any tensor of one dtype, shape and strides."""
+
+    words: memoryview  # the address space, in words of the dtype's size
+    size: int  # of a word, in bytes
+    span: int  # words from the tensor's first element to just past its last
+    step: int  # words between two sampled elements, if the tensor is contiguous
+    gather: Callable[[memoryview], bytes] | None  # reads the sample of one that is not
+
+
+def sample_of(tensor: Tensor) -> Sample | Tensor | None:
+    """A few elements, or None if there are none to read.
+
+    On an accelerator they stay there, so that nothing waits, and may be a view of the tensor.
+    """
     if (raw := pick_bytes(tensor)) is not None:
         return tensor.dtype, raw
     with bare_kernels():
-        piece = pick(tensor)
-        return (piece.dtype, bytes_of(piece)) if piece is not None and piece.is_cpu else piece
+        elements = pick(tensor)
+        if elements is not None and elements.is_cpu:
+            return elements.dtype, bytes_of(elements)
+    return elements
 
 
 def pick(tensor: Tensor) -> Tensor | None:
     """Up to SAMPLE_SIZE evenly spread elements, whatever the strides. The result may be a view."""
     if (data := readable(tensor)) is None:
         return None
-    length = data.numel()
-    step = _step(length)
+    data, length = in_sampling_order(data), data.numel()
     if not data.is_contiguous():
         try:
-            return data.take(torch.arange(0, length, step, device=data.device))
-        except RuntimeError:  # take() lacks the 8-bit floats
+            return data.take(positions(length, data.device, current_stream_key(data.device)))
+        except RuntimeError:  # take() lacks the 8-bit floats.
             data = data.contiguous()
+    step = _step(length)
     return data.as_strided((len(range(0, length, step)),), (step,))
+
+
+def sampling_order(tensor: Tensor) -> tuple[int, ...]:
+    """The order of the dimensions in which a tensor is sampled; empty for their own order.
+
+    On an accelerator it is that of the memory. The sample of a transposed tensor is then a view,
+    and costs no kernel launch.
+    """
+    if tensor.is_cpu or tensor.is_nested or tensor.layout is not torch.strided:
+        return ()
+    if tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+
+
+def in_sampling_order(tensor: Tensor) -> Tensor:
+    order = sampling_order(tensor)
+    return tensor.permute(order) if order else tensor
+
+
+@functools.lru_cache(maxsize=256)
+def positions(length: int, device: torch.device, _stream: object = None) -> Tensor:
+    """The sampled indices. Each stream makes its own, as another's might not be filled in yet."""
+    with torch.inference_mode(False):
+        return torch.arange(0, length, _step(length), device=device)
 
 
 def pick_bytes(tensor: Tensor) -> bytes | None:
     """The bytes of ``pick(tensor)``, or None if it is not an ordinary CPU tensor."""
-    if (memory := _memory_of(tensor)) is None:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_neg():
         return None
-    if tensor.is_contiguous():
-        length = tensor.numel()
-        return memory[: length : _step(length)].tobytes()
-    return _gatherer(tensor.shape, tensor.stride(), memory.format[-1])(memory)
+    try:
+        reader = _reader(tensor.dtype, tensor.shape, tensor.stride())
+    except RuntimeError:  # Nested and compressed tensors have no shape, or no strides.
+        return None
+    if reader is None:
+        return None
+    words, size, span, step, gather = reader
+    address = address_of(tensor, span * size)
+    if not address or address % size:
+        return None
+    start = address // size
+    if gather is None:
+        return words[start : start + span : step].tobytes()
+    return gather(words[start : start + span])
 
 
 def bytes_of(tensor: Tensor) -> bytes:
     """Every element of a dense tensor. It would synchronise an accelerator."""
-    if tensor.is_contiguous() and (memory := _memory_of(tensor)) is not None:
-        return memory[: tensor.numel()].tobytes()
+    if type(tensor) is Tensor and (memory := memory_of(tensor)) is not None:
+        return memory.tobytes()
     contents = bytearray(tensor.nbytes)
     if contents:
         dense = tensor.resolve_conj().resolve_neg().contiguous()
@@ -91,43 +132,35 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     return same_kind and bytes_of(first) == bytes_of(second)
 
 
-def _memory_of(tensor: Tensor) -> memoryview | None:
-    """An ordinary CPU tensor's storage, from its first element on. Hold the tensor meanwhile."""
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
-        return None
-    if (array := _ARRAYS.get(tensor.dtype)) is None:
-        return None
-    try:
-        storage = tensor.untyped_storage()
-        address, size = storage.data_ptr(), storage.nbytes()
-    except RuntimeError:  # sparse, or a functional wrapper
-        return None
-    if not address or not size:  # freed
-        return None
-    memory = memoryview(array.from_address(address))
-    return memory[tensor.storage_offset() : size // memory.itemsize]
-
-
 @functools.lru_cache(maxsize=1024)
 def _step(length: int) -> int:
-    """One that shared a factor with the shape would meet the same few columns again and again."""
+    """A step that shared a factor with the shape would meet the same few columns every time."""
     step = max(-(-length // SAMPLE_SIZE), 1)
     while length and math.gcd(step, length) != 1:
         step += 1
     return step
 
 
-@functools.lru_cache(maxsize=1024)
-def _gatherer(
-    shape: torch.Size, strides: tuple[int, ...], code: Any
-) -> Callable[[memoryview], bytes]:
-    """Reads the sample of a tensor that is not contiguous, and so has at least two elements."""
+@functools.lru_cache(maxsize=4096)
+def _reader(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> _Reader | None:
+    length = shape.numel()
+    if dtype not in _READ_FROM_STORAGE or not length:
+        return None
+    words, step = WORDS[dtype.itemsize], _step(length)
+    dimensions = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
+    span = 1 + sum((size - 1) * stride for size, stride in dimensions)
+    sizes = [size for size, _ in dimensions]
+    if all(stride == math.prod(sizes[i + 1 :]) for i, (_, stride) in enumerate(dimensions)):
+        return _Reader(words, dtype.itemsize, span, step, None)
     offsets = []
-    for position in range(0, shape.numel(), _step(shape.numel())):
+    for position in range(0, length, step):
         offset = 0
-        for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        for size, stride in reversed(dimensions):
             position, index = divmod(position, size)
             offset += index * stride
         offsets.append(offset)
-    gather, pack = operator.itemgetter(*offsets), struct.Struct(f"{len(offsets)}{code}").pack
-    return lambda memory: pack(*gather(memory.cast("B").cast(code)))
+    gather, pack = (
+        operator.itemgetter(*offsets),
+        struct.Struct(f"{len(offsets)}{words.format}").pack,
+    )
+    return _Reader(words, dtype.itemsize, span, step, lambda memory: pack(*gather(memory)))

@@ -116,11 +116,3 @@ def shorten_traceback(error: BaseException) -> None:
     if len(entries) > _LONGEST_TRACEBACK:
         error.__traceback__ = entries[-_LONGEST_TRACEBACK // 2]
         add_note(error, "safecheckpoint left out the frames of some nested backward calls.")
-
-
-def warn_kept(site: Site, obstacle: Obstacle) -> None:
-    message = (
-        f"{site}, keeps its activations because {obstacle.cause}. "
-        f"The results are right, but no memory is saved. To save it, {obstacle.fix}."
-    )
-    warn_once(site, obstacle.cause, message)

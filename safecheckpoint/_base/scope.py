@@ -1,4 +1,7 @@
-"""A setting that a ``with`` block gives to its own thread or task, over a process-wide default."""
+"""A setting that a ``with`` block gives to its own thread or task, over a process-wide default.
+
+``budget`` and ``options`` work this way. The command line sets the defaults.
+"""
 
 from __future__ import annotations
 

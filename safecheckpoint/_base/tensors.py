@@ -1,42 +1,80 @@
-"""Reading tensors that may not be readable.
+"""Reading tensors that may not be readable, and finding tensors in containers.
 
-A saved tensor can be sparse, a wrapper around a shard, on the meta device, or a resharded weight
-whose storage has been freed. Reading that last kind is a segmentation fault, not an exception.
+A tensor can be sparse, a wrapper around a shard, on the meta device, a resharded weight whose
+storage has been freed, or a window on a file that has been closed. Reading the last two kinds is a
+segmentation fault, not an exception, so every read and write asks here first.
 """
 
 from __future__ import annotations
 
 import collections
-from typing import Any
+import dataclasses
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from .._torch.devices import accelerator_module
-from .._torch.tensors import base_of, inner_tensor, is_fake, is_wrapper
+from .._torch.tensors import base_of, inner_tensor, is_fake, is_wrapper, parts_of, storage_key
+from .raw import is_mapped
+
+# A storage: its device, its identity and its size in bytes. A freed storage's identity may be
+# reused, but with the size in the key a total is still right.
+StorageKey = tuple[torch.device, int, int]
 
 _MAX_SEARCH = 1024
 _NO_TENSORS = (nn.Module, type, type(torch), type(lambda: None))
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 def readable(tensor: Tensor) -> Tensor | None:
     """The dense tensor that holds this one's values on this process, if there is one."""
     if type(tensor) is not Tensor and is_wrapper(tensor):
-        if is_fake(tensor):
-            return None
-        if (inner := inner_tensor(tensor)) is not None:
-            return readable(inner)
-        if tensor.is_cpu:
-            return None
+        inner = None if is_fake(tensor) else inner_tensor(tensor)
+        if inner is not tensor:
+            return None if inner is None else readable(inner)
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
         return None
+    dtype = tensor.dtype
+    if not (dtype.is_floating_point or dtype in _INTEGERS or dtype.is_complex):
+        return None  # The packed and quantised dtypes have next to no kernels.
+    return None if is_freed(tensor) else tensor
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a strided tensor's storage is too small for it, as after ``resize_(0)``."""
     try:
-        return tensor if tensor.untyped_storage().nbytes() and not tensor.is_quantized else None
-    except RuntimeError:  # some backends have no storage
-        return None
+        size = tensor.untyped_storage().nbytes()
+    except RuntimeError:  # Some backends have no storage.
+        return True
+    if not tensor.numel():
+        return False
+    if tensor.is_contiguous():
+        last = tensor.numel() - 1
+    else:
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size() > size
+
+
+def is_borrowed(data: Tensor) -> bool:
+    """Whether a CPU tensor's memory may belong to something else: numpy, or a mapped file."""
+    return data.is_cpu and not data.untyped_storage().resizable()
+
+
+def safely_readable(tensor: Tensor) -> Tensor | None:
+    """``readable`` for a tensor that no operator has just used, whose owner may have let it go."""
+    data = readable(tensor)
+    if data is not None and data.numel() and is_borrowed(data):
+        storage = data.untyped_storage()
+        if not (
+            is_mapped(data.data_ptr()) and is_mapped(storage.data_ptr() + storage.nbytes() - 1)
+        ):
+            return None
+    return data
 
 
 def owner_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
     base = base_of(tensor)
     return tensor if base is None else base
 
@@ -49,12 +87,31 @@ def has_graph(tensor: Tensor) -> bool:
     return (base is not None and base.requires_grad) or tensor.grad_fn is not None
 
 
-def version_witness(tensor: Tensor) -> Tensor:
+def version_counter_of(tensor: Tensor) -> Tensor:
     """A tensor that counts this one's in-place changes, without its memory where possible."""
-    witness = tensor.detach()
-    if type(witness) is Tensor and witness.layout is torch.strided and not witness.is_nested:
-        witness.data = witness.new_empty(0)
-    return witness
+    counter = tensor.detach()
+    if type(counter) is Tensor and counter.layout is torch.strided and not counter.is_nested:
+        counter.data = counter.new_empty(0)
+    return counter
+
+
+def storages_of(tensors: Iterable[Tensor]) -> set[StorageKey]:
+    """The memory behind some tensors, each storage once."""
+    found: set[StorageKey] = set()
+    for tensor in tensors:
+        if parts := parts_of(tensor):
+            found |= storages_of(parts)
+            continue
+        try:
+            storage = tensor.untyped_storage()
+            found.add((tensor.device, storage_key(storage), storage.nbytes()))
+        except RuntimeError:  # The layout or the backend has no storage.
+            found.add((tensor.device, id(tensor), tensor.numel() * tensor.element_size()))
+    return found
+
+
+def total_bytes(storages: Iterable[StorageKey]) -> int:
+    return sum(size for _, _, size in storages)
 
 
 def is_capturing() -> bool:
@@ -65,7 +122,7 @@ def is_capturing() -> bool:
     return module.is_initialized() and module.is_current_stream_capturing()
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """The tensors in nested containers and objects, in a repeatable order, within a bound."""
     if isinstance(value, Tensor):
         return [value]
@@ -86,11 +143,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def _children(item: Any) -> Any:
+def _children(item: object) -> Iterable[object]:
     if isinstance(item, (tuple, list, collections.deque)):
         return item
     if isinstance(item, dict):
-        return item.values()
-    if hasattr(type(item), "__dataclass_fields__"):
+        return dict.values(item)
+    if dataclasses.is_dataclass(item):
         return [getattr(item, name, None) for name in item.__dataclass_fields__]
     return vars(item).values() if type(item).__dictoffset__ else ()

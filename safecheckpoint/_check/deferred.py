@@ -1,43 +1,42 @@
-"""Work that waits for the end of a backward call."""
+"""Work that waits for the end of a backward call.
+
+Reading a value from an accelerator makes the CPU wait until the device has caught up. So the
+verdicts of all the regions are judged together when the backward ends, with one wait.
+"""
 
 from __future__ import annotations
 
 import weakref
-from typing import Protocol
-
-from torch import Tensor
+from collections.abc import Callable
 
 from .._torch.engine import at_end_of_backward, current_backward_id
 from .._torch.modes import unobserved
-from .choose import Verdict
 from .samples import move_to_cpu
-
-
-class Recomputed(Protocol):
-    recomputed: dict[object, dict[int, Tensor]]
+from .verdict import Verdict
 
 
 class _Ending:
     """Owned by the engine's callback, so it goes away with the backward call, also a failed one."""
 
-    def __init__(self, key: int) -> None:
-        self.key = key
+    def __init__(self) -> None:
         self.verdicts: list[Verdict] = []
-        self.regions: list[weakref.ref[Recomputed]] = []
+        self.cleanups: list[Callable[[], object]] = []
 
     def __call__(self) -> None:
-        self._drop_unused()
-        verdicts, self.verdicts = self.verdicts, []
-        if verdicts:
-            _enforce(verdicts)
+        self._clean_up()
+        if self.verdicts:
+            verdicts, self.verdicts = self.verdicts, []
+            with unobserved():
+                move_to_cpu(samples for verdict in verdicts for samples in verdict.samples)
+                for verdict in verdicts:
+                    verdict.judge()
+                    verdict.enforce()
 
-    def _drop_unused(self) -> None:
-        for reference in self.regions:
-            if (region := reference()) is not None:
-                region.recomputed.pop(self.key, None)
-        self.regions = []
+    def _clean_up(self) -> None:
+        while self.cleanups:
+            self.cleanups.pop()()
 
-    __del__ = _drop_unused
+    __del__ = _clean_up
 
 
 _endings: weakref.WeakValueDictionary[int, _Ending] = weakref.WeakValueDictionary()
@@ -47,28 +46,15 @@ def _ending() -> _Ending:
     key = current_backward_id()
     ending = _endings.get(key)
     if ending is None:
-        ending = _endings[key] = _Ending(key)
+        ending = _endings[key] = _Ending()
         at_end_of_backward(ending)
     return ending
 
 
-def _enforce(verdicts: list[Verdict]) -> None:
-    with unobserved():
-        move_to_cpu([samples for verdict in verdicts for samples in verdict.samples])
-        for verdict in verdicts:
-            verdict.enforce()
+def enforce_at_end(verdict: Verdict) -> None:
+    _ending().verdicts.append(verdict)
 
 
-def enforce(verdict: Verdict) -> None:
-    """Judge now on the CPU. On an accelerator, judge all regions together, with one wait."""
-    if verdict.is_on_cpu:
-        verdict.enforce()
-    elif current_backward_id() == -1:
-        _enforce([verdict])
-    else:
-        _ending().verdicts.append(verdict)
-
-
-def drop_unused_at_end(region: Recomputed) -> None:
-    """A backward for only some inputs leaves recomputed tensors that no node will ask for."""
-    _ending().regions.append(weakref.ref(region))
+def clean_up_at_end(cleanup: Callable[[], object]) -> None:
+    """Call this when the running backward ends, also if it fails."""
+    _ending().cleanups.append(cleanup)

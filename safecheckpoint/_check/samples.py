@@ -1,17 +1,23 @@
-"""A few values from each of several tensors, and whether two such sets agree."""
+"""A few values from each of several tensors, and whether two such sets agree.
+
+On the CPU a sample is a few bytes. On an accelerator the samples of a pass are joined into one
+tensor for each dtype, which costs one kernel launch, and stay there until they are judged.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base.elements import Found, Piece, bytes_of
+from .._base.elements import Sample, bytes_of, sample_of, sampling_order
 from .._base.tensors import readable
+from .._torch.devices import keep_for_current_stream
 from .._torch.modes import bare_kernels
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
@@ -32,7 +38,7 @@ _EIGHT_BIT_TOLERANCE = 0.25
 _NOISE_FLOOR = 2e-6
 
 
-def digest(tensor: Tensor) -> Piece | None:
+def digest(tensor: Tensor) -> Sample | None:
     """What stands for a tensor when every element counts."""
     if (data := readable(tensor)) is None:
         return None
@@ -40,104 +46,127 @@ def digest(tensor: Tensor) -> Piece | None:
 
 
 class Difference(NamedTuple):
-    key: int
-    description: str
+    """How two samples of one tensor differ."""
+
+    description: str  # for the message
+    elements: list[int]  # which of the sampled elements differ
+    is_partial: bool  # whether some others agree
 
 
 class _Batch(NamedTuple):
-    """Pieces that are still on an accelerator, joined into one tensor."""
+    """Samples of one dtype that are still on an accelerator."""
 
-    keys: list[int]
-    sizes: list[int]
-    joined: Tensor
+    keys: list[int]  # theirs
+    sizes: list[int]  # theirs, in bytes
+    joined: Tensor  # one after another
 
 
+@dataclass(eq=False, slots=True)
 class Samples:
-    """Pieces by key, and batches of those that have yet to be moved to the CPU."""
+    """Those of one pass, by key."""
 
-    __slots__ = ("batches", "pieces")
+    is_exact: bool  # whether they are digests of every element
+    on_cpu: dict[int, Sample] = field(default_factory=dict)
+    # Those on an accelerator: first as views of their tensors, and after ``join`` as copies.
+    views: dict[int, Tensor] = field(default_factory=dict)
+    batches: list[_Batch] = field(default_factory=list)
+    orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # see ``sampling_order``
 
-    def __init__(self, found: dict[int, Found]) -> None:
-        self.pieces: dict[int, Piece] = {k: p for k, p in found.items() if type(p) is tuple}
-        self.batches = () if len(self.pieces) == len(found) else _batches(found)
+    def take(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
+        """Sample some tensors. Call ``join`` before any of them changes, or is to be freed."""
+        read, on_cpu = digest if self.is_exact else sample_of, self.on_cpu
+        for key, tensor in tensors:
+            if type(sample := read(tensor)) is tuple:
+                on_cpu[key] = sample
+            elif isinstance(sample, Tensor):
+                self.views[key], data = sample, readable(tensor)
+                self.orders[key] = () if data is None else sampling_order(data)
+                keep_for_current_stream(sample)
+
+    def join(self) -> None:
+        if not self.views:
+            return
+        groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+        for key, view in self.views.items():
+            groups.setdefault((view.device, view.dtype), {})[key] = view
+        self.views = {}
+        with bare_kernels():
+            for group in groups.values():
+                sizes = [view.nbytes for view in group.values()]
+                self.batches.append(_Batch(list(group), sizes, torch.cat([*group.values()])))
 
     def tolerance(self) -> float:
         """That of the coarsest dtype: a float32 result inherits the wobble of a bfloat16 step."""
-        dtypes = [d for d, _ in self.pieces.values() if d.is_floating_point or d.is_complex]
+        dtypes = [d for d, _ in self.on_cpu.values() if d.is_floating_point or d.is_complex]
         return max((TOLERANCE.get(dtype, _EIGHT_BIT_TOLERANCE) for dtype in dtypes), default=0.0)
 
-    def first_difference(self, other: Samples, tolerance: float) -> Difference | None:
+    def differences(self, other: Samples, tolerance: float) -> dict[int, Difference]:
         """Compare the keys that both have. Both must be on the CPU."""
-        ours, theirs = (
-            {key: as_tensor(piece) for key, piece in side.pieces.items()} for side in (self, other)
-        )
-        sizes = sorted(_magnitude(piece) for piece in ours.values())
-        floor = _NOISE_FLOOR * sizes[len(sizes) // 2] if sizes and tolerance else 0.0
-        for key in sorted(ours.keys() & theirs.keys()):
-            if description := describe_difference(ours[key], theirs[key], tolerance, floor):
-                return Difference(key, description)
-        return None
-
-
-def _batches(found: dict[int, Found]) -> Sequence[_Batch]:
-    """One for each device and dtype."""
-    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
-    for key, piece in found.items():
-        if isinstance(piece, Tensor):
-            groups.setdefault((piece.device, piece.dtype), {})[key] = piece
-    with bare_kernels():
-        return [
-            _Batch(list(group), [p.nbytes for p in group.values()], torch.cat([*group.values()]))
-            for group in groups.values()
+        ours, theirs = self.on_cpu, other.on_cpu
+        keys = [
+            key
+            for key, sample in theirs.items()
+            if ours.get(key, sample) != sample and self.orders.get(key) == other.orders.get(key)
         ]
+        if not keys:
+            return {}
+        sizes = sorted(_magnitude(as_tensor(sample)) for sample in ours.values())
+        floor = _NOISE_FLOOR * sizes[len(sizes) // 2] if tolerance else 0.0
+        found = {
+            k: compare(as_tensor(ours[k]), as_tensor(theirs[k]), tolerance, floor) for k in keys
+        }
+        return {key: difference for key, difference in found.items() if difference is not None}
 
 
-def as_tensor(piece: Piece) -> Tensor:
-    dtype, raw = piece
+def as_tensor(sample: Sample) -> Tensor:
+    dtype, raw = sample
     if not raw:
         return torch.empty(0, dtype=dtype, device="cpu")
     return torch.frombuffer(bytearray(raw), dtype=dtype)
 
 
-def _widen(piece: Tensor) -> Tensor:
-    return piece.to(torch.complex128 if piece.is_complex() else torch.float64)
+def _widen(sample: Tensor) -> Tensor:
+    return sample.to(torch.complex128 if sample.is_complex() else torch.float64)
 
 
-def _magnitude(piece: Tensor) -> float:
+def _magnitude(sample: Tensor) -> float:
     """The root mean square of the finite values."""
-    values = _widen(piece).abs().nan_to_num(0.0, 0.0, 0.0)
+    values = _widen(sample).abs().nan_to_num(0.0, 0.0, 0.0)
     peak = values.max().item() if values.numel() else 0.0
     return peak * (values / peak).square().mean().sqrt().item() if peak else 0.0
 
 
-def describe_difference(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> str | None:
+def compare(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> Difference | None:
     if a.shape != b.shape:
-        return "its size differs"
+        return Difference("its size differs", [], False)
     is_float = a.is_floating_point() or a.is_complex()
     first, second = (_widen(a), _widen(b)) if is_float else (a, b)
     same = (first == second) | (first.isnan() & second.isnan())
     if same.all():
         return None
     if not is_float:
-        return "its elements differ"
+        return Difference("its elements differ", [], False)
     gap = (first - second).masked_fill(same, 0)
     if gap.isfinite().all() and _magnitude(gap) <= tolerance * _magnitude(first) + floor:
         return None
-    worst = int(gap.abs().nan_to_num(torch.inf).argmax())
-    return f"an element was {first[worst].item():.8g} and is now {second[worst].item():.8g}"
+    distance = gap.abs().nan_to_num(torch.inf)
+    worst, apart = int(distance.argmax()), distance > tolerance * first.abs().nan_to_num(0.0, 0.0)
+    description = f"an element was {first[worst].item():.8g} and is now {second[worst].item():.8g}"
+    return Difference(description, apart.nonzero().flatten().tolist(), not apart.all())
 
 
-def move_to_cpu(many: list[Samples]) -> None:
+def move_to_cpu(many: Iterable[Samples]) -> None:
     """Bring samples to the CPU with one transfer, and so one synchronisation, a device."""
     places: dict[torch.device, list[tuple[Samples, _Batch]]] = {}
-    for samples in dict.fromkeys(many):
+    for samples in (unique := dict.fromkeys(many)):
         for batch in samples.batches:
+            keep_for_current_stream(batch.joined)
             places.setdefault(batch.joined.device, []).append((samples, batch))
     for group in places.values():
         joined = torch.cat([batch.joined.view(torch.uint8) for _, batch in group])
         stream = io.BytesIO(bytes_of(joined))
         for samples, batch in group:
             for key, size in zip(batch.keys, batch.sizes, strict=True):
-                samples.pieces[key] = batch.joined.dtype, stream.read(size)
-    for samples in many:
-        samples.batches = ()
+                samples.on_cpu[key] = batch.joined.dtype, stream.read(size)
+    for samples in unique:
+        samples.batches = []

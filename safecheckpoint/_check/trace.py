@@ -1,8 +1,13 @@
-"""``debug=True``: find the first operator at which the forward and the recompute part."""
+"""``debug=True``: find the first operator at which the forward and the recompute part.
+
+A dispatch mode notes each operator of both passes, with a sample of its result. That is slow, and
+synchronises an accelerator, so it is only for finding the cause of an error.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +15,7 @@ from torch import Tensor
 from .._base.elements import pick
 from .._base.errors import user_line
 from .._torch.modes import TorchDispatchMode, unobserved
-from .samples import TOLERANCE, as_tensor, describe_difference, digest
+from .samples import TOLERANCE, as_tensor, compare, digest
 
 _CONTEXT = 3
 # Hooks detach, and autocast caches its casts, so these run a different number of times by right.
@@ -18,15 +23,15 @@ _IGNORED = ("aten.detach.", "aten.alias.", "aten._to_copy.", "prim.")
 
 
 class _Operator(NamedTuple):
-    call: str
-    place: str
-    result: Tensor | None
+    call: str  # its name and its arguments' shapes
+    place: str  # the user's line
+    result: Tensor | None  # a sample of its first result
 
     def __str__(self) -> str:
         return f"{self.call[:160]}  at {self.place}"
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         shape = "jagged" if value.is_nested else list(value.shape)
         return f"{str(value.dtype).removeprefix('torch.')}{shape}"
@@ -40,22 +45,31 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.operators, self.exact = operators, exact
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         output = func(*args, **(kwargs or {}))
         name = str(func)
         if not name.startswith(_IGNORED):
             # Later results are often workspaces, and empty() has no values to compare.
             first = output[0] if isinstance(output, (tuple, list)) and output else output
-            has_values = isinstance(first, Tensor) and "empty" not in name
             with unobserved():
-                result = self._sample(first) if has_values else None
+                result = (
+                    self._sample(first)
+                    if isinstance(first, Tensor) and "empty" not in name
+                    else None
+                )
                 call = f"{name}({', '.join(map(_describe, args))})"
             self.operators.append(_Operator(call, "{}:{}".format(*user_line()), result))
         return output
 
     def _sample(self, tensor: Tensor) -> Tensor | None:
         if self.exact:
-            return None if (piece := digest(tensor)) is None else as_tensor(piece)
+            return None if (sample := digest(tensor)) is None else as_tensor(sample)
         return None if (elements := pick(tensor)) is None else elements.clone().cpu()
 
 
@@ -90,6 +104,6 @@ class Trace:
                     return index, "they call different operators, or pass different arguments"
                 if then.result is None or now.result is None:
                     continue
-                if difference := describe_difference(then.result, now.result, allowed):
-                    return index, f"the same call gives another result ({difference})"
+                if difference := compare(then.result, now.result, allowed):
+                    return index, f"the same call gives another result ({difference.description})"
         return len(pairs), "every operator before it agrees"

@@ -1,28 +1,43 @@
-"""One call of ``checkpoint``, on saved-tensor hooks."""
+"""The engine on saved-tensor hooks: one ``Region`` for each call of ``checkpoint``.
+
+``forward.py`` packs each saved tensor into a slot, and carries out what the policy decides.
+``backward.py`` hands the tensors back to autograd, and ``recompute.py`` makes the released ones
+anew.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from .. import _report
-from .._base.errors import Obstacle, Site, warn_kept
+from .._base.errors import Obstacle, Site
+from .._call import TOO_MANY_MODULES, Call
 from .._options import Options, require_callable
-from .._state import TOO_MANY_MODULES, TooManyModules, is_recomputing
+from .._state import is_recomputing
+from .._state.walk import TooManyModules
 from .._torch.compiler import never_compiled
 from .._torch.modes import active_transform
-from .forward import Region
+from .forward import Region, announce_kept
+
+T = TypeVar("T")
 
 
 @never_compiled
-def run_region(function: Any, args: Any, kwargs: dict[str, Any], settings: dict[str, Any]) -> Any:
+def run_region(
+    function: Callable[..., T],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    settings: Mapping[str, Any],
+) -> T:
     region = open_region(function, args, kwargs, Options(**settings))
     return function(*args, **kwargs) if region is None else region.run(function, args, kwargs)
 
 
 def open_region(
-    function: Any, args: Any, kwargs: dict[str, Any], options: Options
+    function: object, args: Sequence[object], kwargs: Mapping[str, object], options: Options
 ) -> Region | None:
     """The region for a call, or None where the call must run as it is."""
     require_callable(function)
@@ -33,10 +48,10 @@ def open_region(
         obstacle = Obstacle(f"{transform} is active around it", "checkpoint outside of that")
     else:
         try:
-            return Region(function, args, kwargs, options, site)
+            return Region(Call(function, args, kwargs, options, site))
         except TooManyModules:
             obstacle = TOO_MANY_MODULES
     if not is_recomputing() and (row := _report.row_for(site)):
         row.count_kept(0, obstacle.cause)
-    warn_kept(site, obstacle)
+    announce_kept(site, options, obstacle)
     return None

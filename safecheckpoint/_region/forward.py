@@ -1,93 +1,76 @@
-"""One checkpointed call: hold, release, recompute, hand back.
+"""A region's forward: pack each saved tensor into a slot, and then do as the policy says.
 
-While the forward runs, the region holds each tensor that autograd saves. At the exit it decides
-once: keep them (it cannot be replayed, or a budget has room), or sample and release them. The
-first node that asks for a released tensor sets off the recompute.
+The region sits between autograd and the call. Autograd holds the slots, each slot holds the region,
+and the region holds the call. So all of it goes away with the graph, and the region may hold its
+slots only weakly.
 """
 
 from __future__ import annotations
 
-import functools
+import enum
 import threading
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor
 
-from .. import _report
-from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, CheckpointError, Obstacle, Site, warn_kept
-from .._base.tensors import owner_of
-from .._check import deferred as _backward
-from .._check.choose import Check, differentiable_outputs
-from .._check.trace import Trace
+from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, Obstacle, Site, warn_once
+from .._base.graph import nodes_behind
+from .._base.tensors import StorageKey, owner_of, storages_of, total_bytes
+from .._call import Call
+from .._check.choose import plan_for
 from .._options import Options
-from .._saved import budget as _budget
-from .._saved.slot import Slot, describe
-from .._state import Reach, Snapshot, capture, is_recomputing
+from .._report import WITHIN_BUDGET
+from .._saved import policy
+from .._saved.slot import Slot
+from .._state import is_recomputing
 from .._torch.compiler import never_compiled
-from .._torch.engine import (
-    PythonNode,
-    current_backward_id,
-    current_node,
-    is_inside_grad_call,
-    next_sequence_number,
-)
+from .._torch.distributed import is_distributed
+from .._torch.engine import current_backward_id, is_inside_grad_call, next_sequence_number
 from .._torch.hooks import HOOKS_REFUSED, pop_hooks, push_hooks
 from .._torch.modes import unobserved
-from .._torch.stock import current_group, mark_as_checkpoint_hook, route_selective_cache
-from .recompute import Recompute
+from .._torch.nodes import hand_back_originals, is_users_function
+from .._torch.stock import mark_as_checkpoint_hook, route_selective_cache, selective_tensors
+from .backward import Backward
+from .recompute import RecomputeContext, differentiable_outputs
+
+T = TypeVar("T")
 
 
-class _Forward:
-    """What a region needs only while its forward runs."""
-
-    __slots__ = (
-        "at_each_save", "budget", "collectives", "dropped", "first_node", "holds", "lasting",
-        "obstacle", "options", "thread",
-    )  # fmt: skip
-
-    def __init__(self, reach: Reach, options: Options, budget: _budget.Budget | None) -> None:
-        self.options, self.budget = options, budget
-        self.at_each_save, self.lasting = reach.at_each_save, reach.lasting_tensors()
-        self.obstacle: Obstacle | None = None
-        self.thread, self.first_node = threading.get_ident(), next_sequence_number()
-        self.holds = budget is None or budget.limit > 0
-        self.collectives = None if budget is None else _budget.CollectiveWatch()
-        self.dropped: _budget.Sizes = {}  # for the report, under budget(0)
+class Phase(enum.Enum):
+    RECORDING = enum.auto()  # The forward is running.
+    HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
+    RELEASED = enum.auto()  # The backward will recompute them.
+    KEPT = enum.auto()  # It has them for good, and has let go of the call.
 
 
 class Region:
-    __slots__ = (
-        "__weakref__", "check", "early_stop", "forward", "recompute_context", "recomputed", "row",
-        "site", "slots", "snapshot",
-    )  # fmt: skip
+    def __init__(self, call: Call) -> None:
+        assert call.reach is not None and call.forward is not None
+        self.phase, self.site, self._row = Phase.RECORDING, call.site, call.row
+        self._call = call
+        self._backward = Backward(call)
+        # A region inside a recompute is thrown away with it, and must not use up a budget.
+        self._policy = (None if is_recomputing() else policy.scope.innermost()) or policy.DEFAULT
+        # The rest is needed only while the forward runs.
+        self._thread, self._first_node = threading.get_ident(), call.forward.first_node
+        self._at_each_save, self._lasting = call.forward.at_each_save, call.reach.lasting_ids()
+        self._obstacle: Obstacle | None = None
+        self._released_at_save: set[StorageKey] = set()  # for the report
 
-    def __init__(self, function: Any, args: Any, kwargs: Any, options: Options, site: Site) -> None:
-        self.site, self.early_stop = site, options.early_stop
-        snapshot, reach = capture(function, args, kwargs, site, options.preserve_rng_state)
-        self.snapshot: Snapshot | None = snapshot
-        trace = Trace(str(options.determinism_check) == "exact") if options.debug else None
-        self.check = Check(site, str(options.determinism_check), trace)
-        self.slots: list[weakref.ref[Slot]] = []
-        # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
-        self.recomputed: dict[object, dict[int, Tensor]] = {}
-        self.recompute_context: Any = None
-        # A region inside a recompute is thrown away with it, and counts for nothing.
-        is_real = not is_recomputing()
-        self.row = _report.row_for(site) if is_real else None
-        self.forward: Any = _Forward(reach, options, _budget.active() if is_real else None)
+    # ------------------------------------------------------------ while the function runs
 
-    # ------------------------------------------------------------ the forward
-
-    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self.forward.options.context_fn is not None or self.check.trace is not None:
+    def run(
+        self, function: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> T:
+        call = self._call
+        if call.options.context_fn or call.check.trace or (call.forward and call.forward.modes):
             with self.recording():
                 output = function(*args, **kwargs)
-        else:  # the same, without the cost of the contexts
-            push_hooks(mark_as_checkpoint_hook(self._pack), _hand_back)
+        else:  # This is the same, without the cost of the contexts.
+            push_hooks(mark_as_checkpoint_hook(self._pack), _unpack)
             try:
                 output = function(*args, **kwargs)
             except BaseException as error:
@@ -100,18 +83,21 @@ class Region:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        options, finished = self.forward.options, False
+        """Run the function inside this, and then call ``close``."""
+        call, finished = self._call, False
+        assert call.forward is not None
         try:
-            context, self.recompute_context = options.make_contexts()
+            context, later = call.options.make_contexts()
+            self._backward.context = None if later is None else RecomputeContext(later)
             with ExitStack() as stack:
-                respect = options.respect_saved_tensors_hooks
+                respect = call.options.respect_saved_tensors_hooks
                 stack.enter_context(route_selective_cache(context, respect))
-                push_hooks(mark_as_checkpoint_hook(self._pack), _hand_back)
+                push_hooks(mark_as_checkpoint_hook(self._pack), _unpack)
                 stack.callback(pop_hooks)
-                if context is not None:
-                    stack.enter_context(context)
-                if self.check.trace is not None:
-                    stack.enter_context(self.check.trace.record_forward())
+                trace = None if call.check.trace is None else call.check.trace.record_forward()
+                for each in (*call.forward.modes, context, trace):
+                    if each is not None:
+                        stack.enter_context(each)
                 yield
                 finished = True
             if not finished:
@@ -135,167 +121,183 @@ class Region:
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
-        forward = self.forward
-        slot = Slot(self, len(self.slots), tensor, forward.lasting)
-        self.slots.append(weakref.ref(slot))
-        for watch in forward.at_each_save:
-            watch()
-        if not forward.holds:
+        slots = self._backward.slots
+        slot = Slot(self, len(slots), tensor, self._lasting, self._first_node)
+        slots.append(weakref.ref(slot))
+        for watch in self._at_each_save:
+            watch(owner_of(tensor) if slot.is_parameter else None)
+        if not self._policy.holds(slot):
             with unobserved():
-                self.check.sample_early(slot)
-                if self.row is not None:
-                    forward.dropped.update(_own_storages([slot]))
+                self._call.check.sample_at_save(slot)
+                if self._row is not None:
+                    self._released_at_save |= _activations([slot])
                 slot.watch_version()
                 slot.tensor = None
         return slot
 
-    def close(self, output: Any) -> None:
-        """The forward has ended: keep the saved tensors or release them."""
-        forward, self.forward = self.forward, None
-        assert self.snapshot is not None
-        if not (slots := self._live_slots()):
+    def unpack(self, slot: Slot) -> Tensor:
+        is_own_backward = self.phase is Phase.RECORDING and current_backward_id() != -1
+        # The function may differentiate its own results with grad(), which can be repeated.
+        if is_own_backward and not is_inside_grad_call(self._thread):
+            self._obstacle = BACKWARD_INSIDE
+        return self._backward.hand_back(slot)
+
+    # ------------------------------------------------------------ when it has returned
+
+    def close(self, output: object) -> None:
+        """Find out whether the call can be replayed, and if so ask the policy."""
+        if not (slots := self._backward.live_slots()):
             self.keep()
             return
+        call, numbers = self._call, range(self._first_node, next_sequence_number())
         with unobserved():
-            if obstacle := forward.obstacle or self.snapshot.seal():
-                self.keep()
-                self._announce(obstacle, slots, forward.holds)
-                return
             outputs = differentiable_outputs(output)
-            self.check.plan(slots, outputs, forward.first_node)
+            saved = {id(slot.anchor()) for slot in slots if slot.anchor is not None}
+            obstacle = call.seal(outputs, saved) or self._obstacle
+            plan = plan_for(self.site, slots, outputs, numbers)
+            if plan.has_users_function:
+                _give_weights_back(slots, outputs, numbers)
+            call.skips_code = self._is_awaited()
+            if obstacle is not None and not call.skips_code:
+                self._give_up(obstacle, slots)
+                return
+            call.check.follow(plan, slots, outputs)
             # The caller may change an output in place and then drop it.
             owners = {id(owner_of(tensor)) for tensor in outputs}
-            for slot in slots if forward.holds else ():
-                if slot.counter is not None and id(slot.counter()) in owners:
+            for slot in slots:
+                if slot.tensor is not None and id(slot.counter and slot.counter()) in owners:
                     slot.watch_version()
-            if not self._is_admitted(forward, slots):
-                self._release(slots, None if forward.holds else forward.dropped)
+            self._policy.at_exit(self)
+        if obstacle is not None:
+            _announce_repeated(self.site, call.options, obstacle)
 
-    def _is_admitted(self, forward: _Forward, slots: list[Slot]) -> bool:
-        budget, collectives = forward.budget, forward.collectives
-        if budget is None or collectives is None or not forward.holds:
-            return False
-        if not (collectives.ranks_may_differ() and budget.admit(self, _budget.storages(slots))):
-            return False
-        for slot in slots:
-            slot.keep()
-        if self.row is not None:
-            self.row.count_kept(_own_bytes(slots), _report.WITHIN_BUDGET)
-        return True
-
-    def _announce(self, obstacle: Obstacle, slots: list[Slot], holds: bool) -> None:
-        if not holds:
+    def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
+        options = self._call.options
+        self.keep(obstacle.cause)
+        if any(slot.tensor is None for slot in slots):
             raise self.site.error(
                 "it cannot be replayed, and budget(0) has released its activations",
                 obstacle.cause,
                 f"{obstacle.fix}; or run it outside budget(0)",
             )
-        if self.row is not None:
-            self.row.count_kept(_own_bytes(slots), obstacle.cause)
-        warn_kept(self.site, obstacle)
+        announce_kept(self.site, options, obstacle)
 
-    def keep(self) -> None:
-        """Give up on recomputing, and let go of all that it would need."""
-        self.forward = self.snapshot = self.recompute_context = None
-        for slot in self._live_slots():
-            slot.keep()
+    def _is_awaited(self) -> bool:
+        """Whether the user's contexts count on a recompute.
 
-    def evict(self) -> None:
-        """The budget needs the room."""
-        slots = self._live_slots()
-        if self.row is not None:
-            self.row.count_kept(-_own_bytes(slots), _report.WITHIN_BUDGET)
-        self._release(slots, None)
+        Contexts that save tensors themselves fetch those tensors' inputs during the recompute. To
+        set it off in time, they save an empty tensor at the very end.
+        """
+        context, last = self._backward.context, self._backward.slots[-1]()
+        if context is None or context.cache is not None or last is None:
+            return False
+        return 0 in last.metadata[2]
 
-    def _release(self, slots: list[Slot], dropped: _budget.Sizes | None) -> None:
-        """``dropped`` is what budget(0) has released already, if it is on."""
-        if self.row is not None:
-            self.row.count_released(_own_bytes(slots) + sum((dropped or {}).values()))
-        self.check.sample(slots)
+    # ------------------------------------------------------------ what a policy can ask and do
+
+    @property
+    def must_recompute(self) -> bool:
+        # If one rank recomputed a region that communicates and another did not, the job would
+        # hang. A nested region can set off the recompute of such a one.
+        call = self._call
+        return call.communicates or (call.is_nested and is_distributed()) or call.skips_code
+
+    @property
+    def is_selective(self) -> bool:
+        return self._backward.context is not None and self._backward.context.cache is not None
+
+    def storages(self) -> set[StorageKey]:
+        slots = self._backward.live_slots()
+        return storages_of(s.tensor for s in slots if s.tensor is not None and not s.is_parameter)
+
+    def release(self) -> None:
+        slots = self._backward.live_slots()
+        with unobserved():
+            if self._row is not None:
+                self._count_released(slots)
+            self._call.check.sample(slots)
+            for slot in slots:
+                slot.release()
+        self._enter(Phase.RELEASED)
+
+    def _count_released(self, slots: list[Slot]) -> None:
+        assert self._row is not None
+        storages, context = _activations(slots), self._backward.context
+        if self.phase is Phase.HELD:
+            self._row.count_kept(-total_bytes(storages), WITHIN_BUDGET)
+        if context is not None and context.cache is not None:
+            stored = storages_of(selective_tensors(context.cache))
+            self._row.count_selective(total_bytes(stored))
+            storages -= stored
+        self._row.count_released(total_bytes(storages) + total_bytes(self._released_at_save))
+
+    def hold(self) -> None:
+        self._call.check.sample(())
+        self._hold(Phase.HELD, WITHIN_BUDGET)
+
+    def keep(self, reason: str | None = None) -> None:
+        """Without a reason nothing is reported: the forward has failed, or has saved nothing."""
+        if self.phase is not Phase.KEPT:
+            self._hold(Phase.KEPT, reason)
+            self._backward.forget_call()
+            del self._call
+
+    def _hold(self, phase: Phase, reason: str | None) -> None:
+        slots = self._backward.live_slots()
         for slot in slots:
-            slot.release()
+            slot.keep()
+        if self._row is not None and reason is not None:
+            self._row.count_kept(total_bytes(_activations(slots)), reason)
+        self._enter(phase)
 
-    def _live_slots(self) -> list[Slot]:
-        """Those whose graph nodes still exist and have not run."""
-        return [slot for reference in self.slots if (slot := reference()) is not None]
-
-    # ------------------------------------------------------------ the backward
-
-    def notice_own_backward(self) -> None:
-        is_running = current_backward_id() != -1
-        if is_running and not is_inside_grad_call(self.forward.thread):
-            self.forward.obstacle = BACKWARD_INSIDE
-
-    def recompute(self, key: object) -> dict[int, Tensor]:
-        snapshot = self.snapshot
-        if snapshot is None:
-            raise self.site.error(
-                "budget(0) has released its activations, and it cannot be replayed",
-                "its forward raised an exception",
-                "do not call backward on results of a failed forward",
-            )
-        started = time.perf_counter()
-        recompute = Recompute(self._live_slots(), self.check, self.recompute_context)
-        if self.early_stop and not self.check.needs_outputs:
-            recompute.stop_early(snapshot.has_cleanup_hooks())
-        try:
-            snapshot.replay(recompute.run)
-            must_match = not self.early_stop and self.forward is None
-            tensors = recompute.take_tensors(len(self.slots), must_match)
-            with unobserved():
-                _backward.enforce(self.check.verdict(tensors, recompute.outputs, recompute.causes))
-        finally:
-            recompute.let_go()
-        if key != -1:  # else it is read outside any backward, through grad_fn._saved_...
-            self.recomputed[key] = tensors
-            if isinstance(key, int):
-                _backward.drop_unused_at_end(self)
-        if self.row is not None:
-            self.row.count_recompute(time.perf_counter() - started, recompute.rewound)
-        return tensors
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._backward.is_released = phase, phase is Phase.RELEASED
+        self._at_each_save, self._lasting, self._released_at_save = [], frozenset(), set()
+        self._policy = policy.DEFAULT
 
 
 @never_compiled
-def _hand_back(slot: Slot) -> Tensor:
-    region: Region = slot.region
-    if region.forward is not None:
-        region.notice_own_backward()
-    if slot.current_version() != slot.version:
-        raise _in_place_error(slot)
-    if slot.tensor is not None:
-        return slot.tensor
-    key = current_group() or current_backward_id()
-    tensors = region.recomputed.get(key)
-    if tensors is None or slot.index not in tensors:
-        tensors = region.recompute(key)
-    node = current_node()
-    if isinstance(node, PythonNode):  # its backward may read ctx.saved_tensors twice
-        node.register_hook(functools.partial(_drop, weakref.ref(region), key, slot.index))
-        tensor = tensors[slot.index]
-    else:
-        tensor = tensors.pop(slot.index)
-    return tensor if slot.stand_in is None else slot.stand_in(tensor)
+def _unpack(slot: Slot) -> Tensor:
+    region: Region = slot.region  # type: ignore[assignment]
+    return region.unpack(slot)
 
 
-def _drop(reference: weakref.ref[Region], key: object, index: int, *_gradients: Any) -> None:
-    if (region := reference()) is not None:
-        region.recomputed.get(key, {}).pop(index, None)
-
-
-def _in_place_error(slot: Slot) -> CheckpointError:
-    return slot.region.site.error(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: a tensor of {describe(slot.metadata)} is at version {slot.current_version()}, "
-        f"and was saved at version {slot.version}. This fails without checkpointing too",
-        "optimizer.step() before backward()" if slot.is_parameter else "an in-place operator",
-        "make that change after the backward, or on a clone()",
-    )
-
-
-def _own_storages(slots: list[Slot]) -> _budget.Sizes:
+def _activations(slots: Sequence[Slot]) -> set[StorageKey]:
     """The memory that releasing these frees: not that of arguments, buffers and parameters."""
-    return _budget.storages(slot for slot in slots if slot.anchor is None)
+    return storages_of(s.tensor for s in slots if s.tensor is not None and s.anchor is None)
 
 
-def _own_bytes(slots: list[Slot]) -> int:
-    return sum(_own_storages(slots).values())
+def _give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) -> None:
+    """A hand-written backward may look for an attribute on a weight, such as an accumulator."""
+    weights: dict[int, list[Tensor]] = {}
+    for slot in slots:
+        weight = slot.anchor() if slot.is_parameter and slot.anchor is not None else None
+        if weight is not None and any(not name.startswith("_") for name in vars(weight)):
+            weights.setdefault(numbers.start + slot.saver, []).append(weight)
+    for number, node in nodes_behind(outputs, numbers).items() if weights else ():
+        if number in weights and is_users_function(node):
+            hand_back_originals(node, weights[number])
+
+
+def announce_kept(site: Site, options: Options, obstacle: Obstacle) -> None:
+    if options.on_keep == "raise":
+        raise site.error(
+            'it would have to keep its activations, which on_keep="raise" and --strict forbid',
+            *obstacle,
+        )
+    message = (
+        f"{site}, keeps its activations because {obstacle.cause}. "
+        f"The results are right, but no memory is saved. To save it, {obstacle.fix}."
+    )
+    warn_once(site, obstacle.cause, message)
+
+
+def _announce_repeated(site: Site, options: Options, obstacle: Obstacle) -> None:
+    problem = "its context_fn needs a recompute, so it cannot keep its activations"
+    if options.on_keep == "raise":
+        raise site.error(f"it cannot be replayed, and {problem}", *obstacle)
+    message = (
+        f"{site}: {obstacle.cause}. That will happen again in the backward, as with torch's "
+        f"checkpoint, because {problem}. To avoid it, {obstacle.fix}."
+    )
+    warn_once(site, obstacle.cause, message)

@@ -1,21 +1,54 @@
-"""One run of a region's function for the backward: collect what it saves, and stop when done."""
+"""One run of a region's function for the backward: collect what it saves, and stop when done.
+
+The function runs under a pack hook of its own. Its n-th saved tensor is the one for the n-th slot.
+Once the last live slot has its tensor, the hook raises an exception to end the run early.
+"""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._base.tensors import owner_of
-from .._check.choose import Check, differentiable_outputs
-from .._saved.slot import Metadata, Slot, metadata_of
-from .._state import Replay
+from .._base.tensors import owner_of, tensors_in
+from .._call import Call, Rerun
+from .._check.verdict import mismatch_error
+from .._options import Context
+from .._saved.slot import Slot, describe, metadata_of
 from .._torch.compiler import never_compiled
 from .._torch.hooks import pop_hooks, push_hooks
 from .._torch.modes import set_grad_enabled, unobserved
-from .._torch.stock import mark_as_checkpoint_hook
+from .._torch.modules import has_cleanup_hooks
+from .._torch.stock import mark_as_checkpoint_hook, selective_cache
+
+
+def differentiable_outputs(output: object) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+
+
+class RecomputeContext:
+    """The second context of the user's ``context_fn``, made fit for more than one run.
+
+    Calling ``context_fn`` again would not do: the new pair would not know what the forward's
+    context has recorded.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.cache = selective_cache(
+            context
+        )  # what selective checkpointing has stored, if it is that
+        self._make: Callable[[], Context] = lambda: context
+        if isinstance(context, contextlib.ContextDecorator) and hasattr(context, "kwds"):
+            # One from @contextmanager can be entered only once, so each run gets its like.
+            function, args, kwargs = (vars(context)[name] for name in ("func", "args", "kwds"))
+            self._make = functools.partial(contextlib.contextmanager(function), *args, **kwargs)
+
+    def for_run(self, is_first: bool) -> Context | None:
+        # The first attempt uses up what was stored. The others can do without it.
+        return self._make() if is_first or self.cache is None else None
 
 
 class _Stop(BaseException):
@@ -26,33 +59,29 @@ class _StopAndClean(Exception):
     """The same, where ``always_call`` hooks must see it: torch runs them only for an Exception."""
 
 
-class _Collector:
-    """The pack hook. The recompute's graph keeps it alive, so it must let go of everything."""
+def recompute(
+    call: Call, slots: list[Slot], saves: int | None, context: RecomputeContext | None
+) -> dict[int, Tensor]:
+    """The slots' tensors, by index. ``saves`` is how many the forward saved, if it has ended."""
 
-    __slots__ = ("count", "last", "mismatch", "signal", "slots", "tensors", "verify")
+    def run(rerun: Rerun) -> dict[int, Tensor]:
+        collector = _Collector(call, rerun, slots)
+        try:
+            collector.run(None if context is None else context.for_run(rerun.is_first))
+            count = collector.count
+            if count <= slots[-1].index or not (call.options.early_stop or saves in (None, count)):
+                problem = (
+                    f"the forward saved {saves or slots[-1].index + 1} tensors for the backward, "
+                    f"and the recompute saved {count}"
+                )
+                raise mismatch_error(call.check, problem, rerun.replay.causes, same_path=False)
+            rerun.saved = collector.tensors
+            return collector.tensors
+        finally:
+            # The recompute's graph keeps its pack hook alive, so that must let go of everything.
+            vars(collector).clear()
 
-    def __init__(self, slots: list[Slot], verify: bool) -> None:
-        self.slots, self.verify = {slot.index: slot for slot in slots}, verify
-        self.tensors: dict[int, Tensor] = {}
-        self.count, self.last = 0, slots[-1].index
-        self.signal: type[BaseException] | None = None
-        self.mismatch: tuple[Slot, Metadata] | None = None
-
-    @never_compiled
-    def pack(self, tensor: Tensor) -> Tensor:
-        index = self.count
-        self.count += 1
-        held = tensor.detach() if tensor.requires_grad else tensor
-        if (slot := self.slots.get(index)) is not None:
-            self.tensors[index] = held
-            if self.verify:
-                if self.mismatch is None and (metadata := metadata_of(held)) != slot.metadata:
-                    self.mismatch = slot, metadata
-                if slot.anchor is not None and slot.anchor() is not owner_of(tensor):
-                    self.signal = None  # perhaps another weight: let the outputs decide
-        if index >= self.last and self.signal is not None:
-            raise self.signal
-        return held
+    return call.recompute(run)
 
 
 @never_compiled
@@ -60,62 +89,78 @@ def _unpack(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Recompute:
-    __slots__ = ("causes", "check", "collector", "contexts", "outputs", "rewound")
+class _Collector:
+    def __init__(self, call: Call, rerun: Rerun, slots: list[Slot]) -> None:
+        self.call, self.rerun, check = call, rerun, call.check
+        self.slots, self.last = {slot.index: slot for slot in slots}, slots[-1].index
+        self.tensors: dict[int, Tensor] = {}
+        self.count, self.has_stopped = 0, False
+        self.may_stop = call.options.early_stop and not (check.needs_outputs or rerun.must_finish)
+        self.compares_metadata = check.compares_metadata
+        self.sampled_now = check.sampled_at_save & check.plan.compared - check.plan.filled_later
 
-    def __init__(self, slots: list[Slot], check: Check, context: Any) -> None:
-        self.check = check
-        self.collector = _Collector(slots, verify=check.level != "none")
-        self.contexts = [] if context is None else [context]
-        if check.trace is not None:
-            self.contexts.append(check.trace.record_recompute())
-        self.outputs: list[Tensor] | None = None
-
-    def stop_early(self, has_cleanup_hooks: bool) -> None:
-        self.collector.signal = _StopAndClean if has_cleanup_hooks else _Stop
-
-    def run(self, replay: Replay) -> None:
-        collector = self.collector
-        self.causes, self.rewound = replay.causes, replay.rewound
-        if replay.causes:
-            collector.signal = None
-        was_enabled = torch.is_grad_enabled()
-        push_hooks(mark_as_checkpoint_hook(collector.pack), _unpack)
+    def run(self, context: Context | None) -> None:
+        rerun, trace, was_enabled = self.rerun, self.call.check.trace, torch.is_grad_enabled()
+        push_hooks(mark_as_checkpoint_hook(self.pack), _unpack)
         try:
             set_grad_enabled(True)
-            output = self._call(replay)
+            if context is None and trace is None:
+                output = rerun.function()
+            else:
+                recorder = trace.record_recompute() if trace and rerun.is_first else None
+                with context or contextlib.nullcontext(), recorder or contextlib.nullcontext():
+                    output = rerun.function()
+            if not self.has_stopped:
+                with unobserved():
+                    outputs = differentiable_outputs(output)
+                    if rerun.probe is not None:
+                        rerun.probe.read(outputs)
+                    rerun.outputs = [tensor.detach() for tensor in outputs]
         except (_Stop, Exception):
             # TorchScript or a handler of the user's may have turned the signal into another error.
-            if not self._has_stopped():
+            if not self.has_stopped:
                 raise
-        else:
-            if not self._has_stopped():
-                with unobserved():
-                    self.outputs = [tensor.detach() for tensor in differentiable_outputs(output)]
         finally:
             set_grad_enabled(was_enabled)
             pop_hooks()
+            if rerun.probe is not None:
+                rerun.probe.clean_up()
 
-    def _call(self, replay: Replay) -> Any:
-        if not self.contexts:
-            return replay.function(*replay.args, **replay.kwargs)
-        with ExitStack() as stack:
-            for context in self.contexts:
-                stack.enter_context(context)
-            return replay.function(*replay.args, **replay.kwargs)
+    @never_compiled
+    def pack(self, tensor: Tensor) -> Tensor:
+        index = self.count
+        self.count = index + 1
+        held = tensor.detach() if tensor.requires_grad else tensor
+        if (slot := self.slots.get(index)) is not None:
+            self.tensors[index] = held
+            if self.compares_metadata:
+                if metadata_of(held) != slot.metadata:
+                    self._note_other_metadata(slot, held)
+                if slot.anchor is not None and slot.anchor() is not owner_of(tensor):
+                    self.may_stop = False  # It may be another weight. The outputs will tell.
+            if self.rerun.probe is not None:
+                self.rerun.probe.poison(index, held)
+            elif index in self.sampled_now and (samples := self.rerun.samples) is not None:
+                with unobserved():
+                    samples.take([(index, held)])
+                    samples.join()
+        if index >= self.last and self.may_stop:
+            self._stop()
+        return held
 
-    def _has_stopped(self) -> bool:
-        return self.collector.signal is not None and self.collector.count > self.collector.last
+    def _note_other_metadata(self, slot: Slot, tensor: Tensor) -> None:
+        then, now = describe(slot.metadata), describe(metadata_of(tensor))
+        problem = f"saved tensor {slot.index} had {then} in the forward, but {now} when recomputed"
+        self.rerun.other_metadata = self.rerun.other_metadata or problem
 
-    def take_tensors(self, saved: int, count_must_match: bool) -> dict[int, Tensor]:
-        """The recomputed tensors by slot, once their number and their metadata are found right."""
-        collector = self.collector
-        if collector.count <= collector.last or (count_must_match and collector.count != saved):
-            raise self.check.count_error(saved, collector.count, self.causes)
-        if collector.mismatch is not None:
-            raise self.check.metadata_error(*collector.mismatch, self.causes)
-        return collector.tensors
-
-    def let_go(self) -> None:
-        collector = self.collector
-        collector.slots, collector.tensors, collector.mismatch = {}, {}, None
+    def _stop(self) -> None:
+        if not self.has_stopped:
+            # The function may be between a push and its pop. Running on is the safe way out, but
+            # the ranks of a job must not each decide that: one would wait in a collective alone.
+            with unobserved():
+                is_midway = self.rerun.replay.is_midway()
+            if is_midway and not self.call.communicates:
+                self.may_stop = False
+                return
+            self.rerun.stopped_midway, self.has_stopped = is_midway, True
+        raise _StopAndClean if has_cleanup_hooks(self.call.snapshot.modules()) else _Stop

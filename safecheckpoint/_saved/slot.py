@@ -1,22 +1,28 @@
-"""What the autograd graph holds in place of a tensor that a region saved."""
+"""What the autograd graph holds in place of a tensor that a region saved.
+
+A slot starts out holding its tensor. Once the tensor is released, the slot keeps just enough to
+recognise the recomputed one, and to notice an in-place change that plain autograd would refuse.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._base.tensors import readable, version_witness
+from .._base.tensors import readable, version_counter_of
 from .._torch.engine import PythonNode, next_sequence_number, sequence_number
 from .._torch.tensors import base_of, is_parameter, raggedness_of, version_of
 
-Metadata = tuple[torch.dtype, torch.device, Sequence[Any]]
+Metadata = tuple[torch.dtype, torch.device, Sequence[object]]
 
-# A tensor that only the backward reads has no witness. One this small is cheaper to keep.
+OUTSIDE = -1  # the producer of a differentiable tensor that the region did not compute
+# Nothing could show that a tensor which only the backward reads has come out differently. One this
+# small is cheaper to keep.
 _TINY_BYTES = 32
 
 
@@ -27,47 +33,55 @@ def metadata_of(tensor: Tensor) -> Metadata:
     return tensor.dtype, tensor.device, (tensor.size(0), f"jagged in {tensor.dim()} dimensions")
 
 
-@functools.lru_cache(maxsize=1024)
-def _shared(metadata: Metadata) -> Metadata:
-    """One object for equal values, so that the cycle collector has fewer to visit."""
-    return metadata
-
-
 def describe(metadata: Metadata) -> str:
     dtype, device, shape = metadata
     return f"shape {list(shape)}, {dtype}, on {device}"
 
 
-class Slot:
-    __slots__ = (
-        "__weakref__", "anchor", "counter", "index", "is_parameter", "metadata",
-        "producer", "region", "saver", "stand_in", "tensor", "version",
-    )  # fmt: skip
+class _WeaklyHeld:
+    __slots__ = ("__weakref__",)  # A dataclass can only add this itself from Python 3.11.
 
-    def __init__(self, region: Any, index: int, tensor: Tensor, lasting: Container[int]) -> None:
-        self.region, self.index = region, index
-        self.metadata = _shared(metadata_of(tensor))
-        self.version = version_of(tensor)
+
+@dataclass(eq=False, slots=True, init=False)
+class Slot(_WeaklyHeld):
+    region: object  # The graph keeps the region alive through its slots.
+    index: int  # how many tensors the region had saved before this one
+    tensor: Tensor | None  # None once it has been released
+    metadata: Metadata
+    version: int  # the tensor's, when it was saved
+    # Gives a tensor that counts this one's in-place changes, while any is left to change.
+    counter: Callable[[], Tensor | None] | None
+    # Gives the parameter, buffer or argument that this is, or is a view of. If the recompute saves
+    # the same object, there are no values to compare. None for an activation.
+    anchor: Callable[[], Tensor | None] | None
+    is_parameter: bool
+    saver: int  # the graph node that saved the tensor, counted from the region's first
+    producer: int | None  # the node that computed it; None if it is a weight, or not differentiable
+    # Turns the recomputed tensor into the one that the backward gets, where they differ.
+    stand_in: Callable[[Tensor], Tensor] | None
+    is_hooked: bool  # whether its node has a hook that frees the recomputed tensor
+
+    def __init__(
+        self, region: object, index: int, tensor: Tensor, lasting: Container[int], first_node: int
+    ) -> None:
+        """``lasting`` has the ids of the buffers and arguments that will be there again."""
+        self.region, self.index, self.is_hooked = region, index, False
+        self.metadata, self.version = metadata_of(tensor), version_of(tensor)
         if (owner := base_of(tensor)) is None:
             owner = tensor
-        # Gives a tensor that counts this one's in-place changes, while any is left to change.
-        self.counter: Callable[[], Tensor | None] | None = weakref.ref(owner)
-        self.is_parameter = type(owner) is not Tensor and is_parameter(owner)
-        # The parameter, buffer or argument that this is. If the recompute saves the same object,
-        # there are no values to compare.
-        self.anchor = self.counter if self.is_parameter or id(owner) in lasting else None
-        # Sequence numbers of the graph nodes that saved the tensor and that computed it. The
-        # second is -1 for a leaf, and None for a parameter and for what is not differentiable.
-        saver = self.saver = next_sequence_number() - 1
-        self.producer: int | None = None
-        # Turns the recomputed tensor into the one that the backward gets, where they differ.
-        self.stand_in = _with_offsets_of(tensor) if type(tensor) is not Tensor else None
-        if tensor.requires_grad and not self.is_parameter:
+        counter = self.counter = weakref.ref(owner)
+        is_weight = self.is_parameter = type(owner) is not Tensor and is_parameter(owner)
+        self.anchor = counter if is_weight or id(owner) in lasting else None
+        saver = self.saver = next_sequence_number() - 1 - first_node
+        self.stand_in = None if type(tensor) is Tensor else _with_offsets_of(tensor)
+        self.producer = None
+        if not is_weight and tensor.requires_grad:
             node = tensor.grad_fn
-            self.producer = -1 if node is None else sequence_number(node)
-            if self.producer >= saver or isinstance(node, PythonNode):
-                tensor = tensor.detach()  # a node that held its own output would never be freed
-        self.tensor: Tensor | None = tensor
+            producer = OUTSIDE if node is None else sequence_number(node) - first_node
+            self.producer = producer if producer > OUTSIDE else OUTSIDE
+            if producer >= saver or isinstance(node, PythonNode):
+                tensor = tensor.detach()  # A node that held its own output would never be freed.
+        self.tensor = tensor
 
     def current_version(self) -> int:
         counter = self.tensor
@@ -80,13 +94,17 @@ class Slot:
         tensor = self.tensor
         assert tensor is not None
         if type(tensor) is Tensor or version_of(tensor) != self.version:
-            witness = version_witness(tensor)
-            self.counter = lambda: witness
+            counter = version_counter_of(tensor)
+            self.counter = lambda: counter
 
     def keep(self) -> None:
-        """Hold the tensor for good: without its graph, which a later in-place change may extend."""
-        if self.tensor is not None and self.tensor.requires_grad:
-            self.tensor = self.tensor.detach()
+        """Hold the tensor without its graph, which a later in-place change may extend to here.
+
+        A leaf is held itself, as autograd holds it: sharding swaps a parameter's data.
+        """
+        tensor = self.tensor
+        if tensor is not None and not (self.is_parameter and base_of(tensor) is None):
+            self.tensor = tensor.detach() if tensor.requires_grad else tensor
 
     def release(self) -> None:
         tensor = self.tensor

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import Tensor
 
 _C: Any = torch._C
 
@@ -35,3 +36,28 @@ def accelerator_module() -> Any:
     """``torch.cuda``, ``torch.mps`` or the like; None without an accelerator."""
     kind = accelerator_type()
     return None if kind is None else getattr(torch, kind, None)
+
+
+def current_stream_key(device: torch.device) -> object:
+    """The device's current stream, or None where there are no streams."""
+    module = getattr(torch, device.type, None)
+    if module is None or not hasattr(module, "set_stream") or device.type == "cpu":
+        return None
+    return module.current_stream(device)
+
+
+def keep_for_current_stream(tensor: Tensor) -> None:
+    """Stop the allocator from reusing a tensor's memory before the current stream has read it.
+
+    The allocator only orders that reuse against the stream on which the tensor was made. For a
+    tensor of the current stream this does nothing.
+    """
+    if type(tensor) is Tensor and (stream := current_stream_key(tensor.device)) is not None:
+        tensor.record_stream(stream)  # type: ignore[arg-type]
+
+
+def rnn_dropout_is_hidden(module: torch.nn.RNNBase) -> bool:
+    """Whether a recurrent layer would draw its dropout from cuDNN's own random state."""
+    weight = next(module.parameters(), None)
+    has_dropout = module.training and module.dropout > 0 and module.num_layers > 1
+    return has_dropout and weight is not None and weight.is_cuda and _C._get_cudnn_enabled()

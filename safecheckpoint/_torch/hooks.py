@@ -45,6 +45,8 @@ class _Save(torch.autograd.Function):
 def save_through_hooks(tensor: Tensor) -> Callable[[], Tensor]:
     """Pack a tensor with the active hooks, and return the call that unpacks it."""
     if hooks := current_hooks():
-        return functools.partial(hooks[1], hooks[0](tensor))
+        # Autograd runs both hooks with gradients off.
+        with torch.no_grad():
+            return functools.partial(torch.no_grad()(hooks[1]), hooks[0](tensor))
     holder = _Save.apply(torch.empty(0, requires_grad=True), [tensor.detach()])
     return lambda: holder.grad_fn.saved_tensors[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -84,3 +85,30 @@ def _without_modes() -> Iterator[None]:
             yield
     finally:
         set_dispatch_modes(modes)
+
+
+def is_inside_function() -> bool:
+    """Whether the ``forward`` of a custom autograd Function is running.
+
+    Such a call switches forward-mode gradients off, which hardly anything else does.
+    """
+    return not _C._is_fwd_grad_enabled()
+
+
+def no_grad_step() -> int | None:
+    """While gradients are being switched: 1 on entering ``no_grad``, and -1 on leaving it.
+
+    It is 0 for ``enable_grad``, and None for a switch that is made in any other way.
+    """
+    frame: Any = sys._getframe(1)
+    outermost, grad_mode = None, vars(torch.autograd.grad_mode)
+    while frame is not None and (outermost is None or frame.f_globals is grad_mode):
+        if frame.f_globals is grad_mode:
+            outermost = frame
+        elif not frame.f_globals.get("__name__", "").startswith(("safecheckpoint.", "torch.")):
+            break
+        frame = frame.f_back
+    block = None if outermost is None else outermost.f_locals.get("self")
+    if outermost is not None and isinstance(block, torch.no_grad):
+        return 1 if outermost.f_code.co_name == "__enter__" else -1
+    return 0 if isinstance(block, torch.enable_grad) else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +12,7 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 MODULE_KEYS = {"training", "_parameters", "_buffers", "_modules"}  # those that are not hooks
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
+forward_hooks = attrgetter("_forward_hooks")
 _cleanup_hooks = attrgetter("_forward_hooks_always_called")
 _HOOK_TABLES = [name for name in MODULE_INTERNALS if "hooks" in name]
 
@@ -20,8 +21,8 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [getattr(module, name) for name in _HOOK_TABLES]
 
 
-def has_cleanup_hooks(modules: list[list[nn.Module]]) -> bool:
+def has_cleanup_hooks(modules: Iterable[nn.Module]) -> bool:
     """Whether an ``always_call`` forward hook exists. torch runs those only for an Exception."""
     return bool(nn.modules.module._global_forward_hooks_always_called) or any(
-        map(_cleanup_hooks, chain.from_iterable(modules))
+        map(_cleanup_hooks, modules)
     )

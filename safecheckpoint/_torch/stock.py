@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -36,6 +35,23 @@ def debug_setting(argument: bool) -> bool:
     return argument if switch is None else switch
 
 
+def selective_cache(context: object) -> dict[Any, Any] | None:
+    """What selective checkpointing has stored, by operator, if this is one of its two contexts."""
+    modes = stock_module._CachingTorchDispatchMode, stock_module._CachedTorchDispatchMode
+    return getattr(context, "storage", None) if isinstance(context, modes) else None
+
+
+def selective_tensors(cache: dict[Any, Any]) -> list[Tensor]:
+    entries = tree_leaves([list(_results(results)) for results in cache.values()])
+    stored = [entry.val for entry in entries if isinstance(entry, stock_module._VersionWrapper)]
+    return [value for value in stored if isinstance(value, Tensor)]
+
+
+def _results(results: Any) -> Any:
+    """One operator's stored results: a list, which later releases turned into a dict."""
+    return results.values() if isinstance(results, dict) else results
+
+
 def route_selective_cache(context: Any, respect: bool | None) -> AbstractContextManager[Any]:
     """Apply ``respect_saved_tensors_hooks``. Enter the result outside the region's own hooks."""
     if not isinstance(context, stock_module._CachingTorchDispatchMode):
@@ -62,10 +78,11 @@ if hasattr(stock_module, "GraphExecGroup"):  # torch 2.10
     GraphExecGroup = stock_module.GraphExecGroup
     current_group: Callable[[], object] = _C._get_graph_exec_group
 else:
-    _group = threading.local()
+    # Kept in torch's thread-local state, which the engine carries over to its device threads.
+    _GROUP_KEY = "safecheckpoint.GraphExecGroup"
 
     def current_group() -> object:
-        return getattr(_group, "active", None)
+        return _C._get_obj_in_tls(_GROUP_KEY) if _C._is_key_in_tls(_GROUP_KEY) else None
 
     class GraphExecGroup:  # type: ignore[no-redef]
         """Backward calls inside one group share each region's recompute."""
@@ -73,11 +90,11 @@ else:
         def __enter__(self) -> Any:
             if current_group() is not None:
                 raise RuntimeError("GraphExecGroup cannot be nested. Leave the outer group first.")
-            _group.active = self
+            _C._stash_obj_in_tls(_GROUP_KEY, self)
             return self
 
         def __exit__(self, *exc_info: object) -> None:
-            _group.active = None
+            _C._stash_obj_in_tls(_GROUP_KEY, None)
 
 
 def mark_as_checkpoint_hook(pack: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:

@@ -47,14 +47,19 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def inner_tensor(wrapper: Any) -> Tensor | None:
-    """The data inside a wrapper: a DTensor's local shard, a jagged tensor's values."""
+    """The data inside a wrapper: a DTensor's local shard, a jagged tensor's values.
+
+    A wrapper may support only a few operators, so nothing is ever called on the wrapper itself.
+    """
     if hasattr(wrapper, "trigger_wait"):  # a collective's result, perhaps still being written
         return wrapper.trigger_wait()
     if hasattr(wrapper, "__tensor_flatten__"):
-        return getattr(wrapper, wrapper.__tensor_flatten__()[0][0])
-    if wrapper.is_cpu:
-        return next((v for v in vars(wrapper).values() if isinstance(v, Tensor)), None)
-    return None
+        return next(iter(parts_of(wrapper)), None)
+    held = [value for value in vars(wrapper).values() if isinstance(value, Tensor)]
+    inner = next((tensor for tensor in held if tensor.device == wrapper.device), None)
+    if inner is None and wrapper.device.type == torch._C._get_privateuse1_backend_name():
+        return wrapper  # On a backend that is written in Python, every tensor is a wrapper.
+    return inner
 
 
 def parts_of(tensor: Any) -> list[Tensor]:
@@ -74,3 +79,8 @@ def raggedness_of(nested: Any) -> tuple[Tensor, Tensor | None, int] | None:
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
     return tensor._backward_hooks
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another process can write to a CPU tensor. torch says yes for every CUDA tensor."""
+    return tensor.is_cpu and tensor.untyped_storage().is_shared()

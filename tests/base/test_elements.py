@@ -74,15 +74,11 @@ def test_tensors_without_plain_memory_are_not_read():
 def test_nothing_is_read_past_the_end_of_a_storage():
     printed = run_code("""
         import torch
-        from safecheckpoint._base.elements import bytes_of, pick_bytes
+        from safecheckpoint._base.elements import pick_bytes, sample_of
 
         shrunk = torch.ones(1000, 1000)
         transposed = shrunk.t()
         shrunk.untyped_storage().resize_(40)
-        print(len(bytes_of(shrunk)), len(pick_bytes(shrunk)))
-        try:
-            pick_bytes(transposed)
-        except IndexError:
-            print("refused")
+        print(pick_bytes(shrunk), sample_of(shrunk), sample_of(transposed))
     """)
-    assert printed.split() == ["40", "4", "refused"]
+    assert printed.split() == ["None"] * 3

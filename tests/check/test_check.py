@@ -14,31 +14,30 @@ from safecheckpoint import CheckpointError, checkpoint, is_recomputing
 
 # A module object is not walked, so what it holds is out of a region's reach.
 outside = types.ModuleType("outside")
-GAIN = 2.0
-WEIGHT = LAYER = None
+outside.gain = 2.0
 
 
-def by_global():
+def by_hidden_number():
     def change():
-        globals()["GAIN"] += 1
+        outside.gain += 1
 
-    return lambda t: t * torch.full((8,), GAIN).expand_as(t).clone(), change
+    return lambda t: t * torch.full((8,), outside.gain).expand_as(t).clone(), change
 
 
-def by_global_tensor():
+def by_hidden_tensor():
     def change():
-        globals()["WEIGHT"] = torch.randn(8, 8)
+        outside.weight = torch.randn(8, 8)
 
     change()
-    return lambda t: t @ WEIGHT, change
+    return lambda t: t @ outside.weight, change
 
 
-def by_global_layer():
+def by_hidden_layer():
     def change():
-        globals()["LAYER"] = nn.Linear(8, 8)
+        outside.layer = nn.Linear(8, 8)
 
     change()
-    return lambda t: LAYER(t), change
+    return lambda t: outside.layer(t), change
 
 
 def by_thread_local():
@@ -62,8 +61,8 @@ def by_hidden_generator():
     return lambda t: t * torch.rand(t.shape, generator=outside.generator), lambda: None
 
 
-CAUSES = [by_global, by_global_tensor, by_global_layer, by_thread_local, by_data, by_removed_hook,
-          by_hidden_generator]  # fmt: skip
+CAUSES = [by_hidden_number, by_hidden_tensor, by_hidden_layer, by_thread_local, by_data,
+          by_removed_hook, by_hidden_generator]  # fmt: skip
 PLACES = {
     "first": lambda op: lambda t: op(t).sin().cos(),
     "last": lambda op: lambda t: op(t.sin().cos()),

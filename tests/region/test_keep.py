@@ -5,13 +5,13 @@ import warnings
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
-from helpers import assert_kept, assert_same, leaf, mlp
+from helpers import assert_kept, assert_same, forget_lessons, leaf, mlp
 from torch import nn
 
 from safecheckpoint import CheckpointError, CheckpointWarning, budget, checkpoint
-from safecheckpoint._state import tree
-from safecheckpoint._state.reach import MAX_ITEMS
-from safecheckpoint._state.values import MAX_COPY_BYTES
+from safecheckpoint._state import limits
+from safecheckpoint._state.limits import FIRST_COPY_BYTES, MAX_ITEMS
+from safecheckpoint._state.walk import forest
 
 
 def test_an_input_changed_in_place():
@@ -48,9 +48,14 @@ def table_program(*options):
 
 
 @pytest.mark.parametrize("through_data", [False, True])
-def test_the_limit_on_copied_buffers(through_data):
-    assert_same(table_program(MAX_COPY_BYTES // 4, through_data))
-    assert_kept(table_program(MAX_COPY_BYTES // 4 + 1, through_data), "Table.table.*too large")
+def test_a_large_buffer_is_copied_at_once_or_after_one_kept_call(through_data, monkeypatch):
+    assert_same(table_program(FIRST_COPY_BYTES // 4, through_data))
+    forget_lessons()
+    larger = table_program(FIRST_COPY_BYTES // 4 + 1, through_data)
+    assert_kept(larger, "Table.table.*later calls will copy it")
+    assert_same(larger)
+    monkeypatch.setattr(limits, "MAX_COPY_BYTES", FIRST_COPY_BYTES)
+    assert_kept(larger, "Table.table.*too large to copy .over 1.0 MiB")
 
 
 @pytest.mark.parametrize("through_data", [False, True])
@@ -122,7 +127,7 @@ def test_a_list_too_long_to_copy():
 
 
 def test_too_many_modules(monkeypatch):
-    monkeypatch.setattr(tree, "MAX_MODULES", 3)
+    monkeypatch.setattr(forest, "MAX_MODULES", 3)
 
     def program(ckpt):
         net = mlp()

@@ -1,21 +1,25 @@
 """Watch a forward that records no graph, to learn what the graph would have told.
 
-That is: which differentiable tensors it read, which results depend on them, and which of those
-results it stored somewhere instead of returning them.
+A function mode sees each operator. It notes the differentiable tensors that are read, the results
+that depend on them, and the *constants*, which are sure not to. It cannot see into compiled code,
+TorchScript or a custom Function, so what comes out of those is unknown, and is never a constant.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._torch.modes import function_modes, set_grad_enabled
+from ..._base.tensors import owner_of
+from ..._torch.modes import function_modes, is_inside_function, no_grad_step, set_grad_enabled
 from ..._torch.tensors import base_of, tree_map
+
+_Operator = Callable[..., object]
+_Keywords = Mapping[str, object] | None
 
 # Their results depend on no values, or on none in a way that a gradient follows.
 _CUTS = frozenset({"detach", "detach_", "empty_like", "zeros_like", "ones_like", "full_like",
@@ -25,7 +29,7 @@ _VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 
 
-def _flat(values: Any) -> Iterator[Tensor]:
+def _flat(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -33,15 +37,14 @@ def _flat(values: Any) -> Iterator[Tensor]:
             yield from _flat(value)
 
 
-def _cuts_graph(func: Any) -> bool:
-    # How a compiled graph writes to a buffer. Its detach() and no_grad are gone by now, so only
-    # the recompute can tell whether a gradient follows.
-    if func is torch.ops.aten.copy_.default:
-        return True
-    name = getattr(func, "__name__", "")
+def _cuts_graph(func: _Operator, name: str) -> bool:
     if name in ("__get__", "__set__"):
-        return getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES
+        return getattr(getattr(func, "__self__", None), "__name__", "") not in _VIEW_PROPERTIES
     return name in _CUTS
+
+
+def can_have_gradient(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference()
 
 
 def is_differentiable(tensor: Tensor) -> bool:
@@ -53,44 +56,90 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 class Reads(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, existing: Container[int]) -> None:
         super().__init__()
+        self.existing = existing  # the ids of the tensors that were there before the forward
         self.sources: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self.sources_seen = 0
-        self.called_backward = False
-        # The user's own no_grad blocks switch gradients off once on entry and once on exit.
-        self._in_no_grad = False
+        self._constants: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._overwritten: set[int] = set()  # the ids of former constants
+        self.sources_seen = 0  # also those that have died since
+        self.called_backward = self.met_unknown = False
+        self._no_grad_blocks = 0  # the function's own, inside ours
+        # Whether it has used set_grad_enabled, whose argument may differ once gradients are on.
+        self._mode_is_unknown = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def is_constant(self, tensor: Tensor) -> bool:
+        # A view of a constant is one no longer, once other values are written into that.
+        return id(tensor) in self._constants and id(owner_of(tensor)) not in self._overwritten
+
+    def is_known(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.results or self.is_constant(tensor)
+
+    def __torch_function__(
+        self, func: _Operator, types: object, args: Sequence[object] = (), kwargs: _Keywords = None
+    ) -> object:
         output = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling():
             self._note(func, args, kwargs, output)
         return output
 
-    def _note(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
+    def _note(
+        self, func: _Operator, args: Sequence[object], kwargs: _Keywords, output: object
+    ) -> None:
         if func is set_grad_enabled:
-            self._in_no_grad = not self._in_no_grad
+            step = no_grad_step()
+            self._no_grad_blocks += step or 0
+            self._mode_is_unknown |= step is None and not torch.is_grad_enabled()
         self.called_backward = self.called_backward or func in _BACKWARDS
-        results = list(_flat((args[0] if func is Tensor.__setitem__ else output,)))
-        if not results or _cuts_graph(func):
+        results = _flat((args[0] if func is Tensor.__setitem__ else output,))
+        if not (made := [tensor for tensor in results if can_have_gradient(tensor)]):
             return
         name = getattr(func, "__name__", "")
-        if name == "to" or name.endswith("_as"):  # the other tensor only lends its dtype or shape
+        if name == "to" or name.endswith("_as"):  # The other tensor only lends its dtype or shape.
             args, kwargs = args[:1], None
-        depends = False
-        for tensor in _flat((*args, *kwargs.values()) if kwargs else args):
-            if id(tensor) in self.results:
+        inputs = [] if _cuts_graph(func, name) else list(_flat((*args, *(kwargs or {}).values())))
+        depends, is_unknown = self._look_at(inputs)
+        if self._no_grad_blocks:
+            depends = is_unknown = False
+        elif func is torch.ops.aten.copy_.default or (depends and self._mode_is_unknown):
+            # The first is how a compiled graph writes to a buffer. Its detach() and no_grad are
+            # gone by now, so only the recompute can tell whether a gradient follows.
+            depends, is_unknown = False, True
+        # A kernel that we cannot see may yet fill an empty tensor.
+        is_unknown = is_unknown or is_inside_function() or "empty" in name
+        for tensor in made:
+            is_in_place = bool(args) and tensor is args[0] and not is_differentiable(tensor)
+            if not (depends or is_unknown):
+                if not is_in_place:
+                    self._constants[id(tensor)] = tensor
+                    self._overwritten.discard(id(tensor))
+                continue
+            # A write through a view changes the tensor that it is a view of.
+            is_write = is_in_place and (name.endswith("_") or name.endswith("_.default"))
+            for each in (tensor, owner_of(tensor)) if is_write else (tensor,):
+                if self._constants.pop(id(each), None) is not None:
+                    self._overwritten.add(id(each))
+                if depends and not is_differentiable(each):
+                    self.results[id(each)] = each
+
+    def _look_at(self, inputs: list[Tensor]) -> tuple[bool, bool]:
+        """Whether any of an operator's inputs needs a gradient, and whether any is unknown."""
+        depends = is_unknown = False
+        for tensor in inputs:
+            key = id(tensor)
+            if key in self.results:
                 depends = True
             elif is_differentiable(tensor):
-                self.sources_seen += id(tensor) not in self.sources
-                self.sources[id(tensor)] = tensor
+                self.sources_seen += key not in self.sources
+                self.sources[key] = tensor
+                # Optimised TorchScript builds a graph even with gradients off.
+                self.met_unknown |= key not in self.existing and tensor.grad_fn is not None
                 depends = True
-        if depends and not self._in_no_grad:
-            for result in results:
-                can_have_grad = result.is_floating_point() or result.is_complex()
-                if can_have_grad and not is_differentiable(result):
-                    self.results[id(result)] = result
+            elif key not in self.existing and can_have_gradient(tensor):
+                is_unknown |= not self.is_constant(tensor)
+        self.met_unknown |= is_unknown
+        return depends, is_unknown
 
 
 class Substitute(TorchFunctionMode):
@@ -100,7 +149,9 @@ class Substitute(TorchFunctionMode):
         super().__init__()
         self.replacements = replacements
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: _Operator, types: object, args: Sequence[object] = (), kwargs: _Keywords = None
+    ) -> object:
         args, kwargs = tree_map(lambda v: self.replacements.get(id(v), v), (args, kwargs))
         return func(*args, **(kwargs or {}))
 

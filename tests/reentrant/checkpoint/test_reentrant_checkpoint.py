@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import random
+import threading
 
 import pytest
 import torch
@@ -161,7 +162,7 @@ def test_torchscript_inside():
     assert_close(program)
 
 
-def test_a_stored_loss_is_an_error_only_if_it_is_used():
+def test_stored_constants_stay_without_a_gradient():
     net = mlp()
 
     def block(t):
@@ -173,10 +174,8 @@ def test_a_stored_loss_is_an_error_only_if_it_is_used():
         return h
 
     reentrant.checkpoint(block, leaf()).sum().backward()
+    assert net.auxiliary.requires_grad
     assert not net.logged.requires_grad and not net.norm.requires_grad
-    loss = reentrant.checkpoint(block, leaf()).sum() + net.auxiliary
-    with pytest.raises(CheckpointError, match="did not return"):
-        loss.backward()
 
 
 class Opaque(torch.autograd.Function):
@@ -213,10 +212,10 @@ def through_a_function():
     reentrant.checkpoint(lambda t: t * Opaque.apply(derived), leaf()).sum().backward()
 
 
-def stored_behind_a_view():
-    stored = []
-    out = reentrant.checkpoint(lambda t: stored.append(t * 2) or stored[-1].view(-1), leaf())
-    (out.sum() + stored[0].sum()).backward()
+def stored_out_of_reach():
+    local = threading.local()
+    out = reentrant.checkpoint(lambda t: setattr(local, "loss", t * 2) or t.sin(), leaf())
+    (out.sum() + local.loss.sum()).backward()
 
 
 def backward_inside():
@@ -238,7 +237,7 @@ def backward_inside():
         (backward_inside, r"backward\(\) ran inside"),
         (lambda: reentrant.checkpoint(torch.relu_, leaf() * 2), "input in place"),
         (lambda: reentrant.checkpoint(torch.Tensor.add_, torch.ones(8), leaf(8)), "wrote diff"),
-        (stored_behind_a_view, "did not return"),
+        (stored_out_of_reach, "did not return"),
         (lambda: reentrant.checkpoint(nn.LazyLinear(2), leaf()), "lazy module"),
     ],
 )

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import contextvars
 import enum
-import functools
 from collections.abc import Iterable
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from .base import Replay, State
-from .frozen import MISSING
-from .reach import Reach
-from .tree import ATOMS
+from ..entries import MISSING
+from ..interface import Forward, Replay, State
+from ..limits import ATOMS
+from ..walk import Reach
 
 
 def _is_immutable(value: Any, level: int = 0) -> bool:
@@ -31,27 +31,25 @@ def _is_immutable(value: Any, level: int = 0) -> bool:
     return level < 4 and len(parts) <= 64 and all(_is_immutable(p, level + 1) for p in parts)
 
 
+@dataclass(eq=False)
 class ContextVariables(State):
-    __slots__ = ("values",)
+    is_data = False
 
-    def __init__(self, context: contextvars.Context) -> None:
-        self.values = {
-            variable: value if _is_immutable(value) else MISSING
-            for variable, value in context.items()
-        }
+    # The variables that were set. Those with a mutable value have MISSING, and keep today's.
+    values: dict[contextvars.ContextVar[object], object]
 
     @classmethod
-    def capture(cls, reach: Reach) -> Iterable[State]:
-        context = contextvars.copy_context()
-        return (cls(context) if context else _NONE_SET,)
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        if not (context := contextvars.copy_context()):
+            return (_NONE_SET,)
+        return (cls({k: v if _is_immutable(v) else MISSING for k, v in context.items()}),)
 
     def rewind(self, replay: Replay) -> None:
         # The recompute runs in a context of its own, so there is nothing to restore.
         context = contextvars.copy_context()
         if context or self.values:
             context = self._rewound(context, replay)
-        run: Any = context.run
-        replay.run = functools.partial(run, replay.run)
+        replay.run_inside(context.run)
 
     def _rewound(self, today: contextvars.Context, replay: Replay) -> contextvars.Context:
         context = contextvars.Context()
@@ -61,10 +59,10 @@ class ContextVariables(State):
         for variable, value in self.values.items():
             if value is not MISSING and context.get(variable, MISSING) is not value:
                 context.run(variable.set, value)
-                replay.rewound.append(f"context variable {variable.name!r}")
+                replay.note(f"context variable {variable.name!r}")
         return context
 
-    def _keeps_todays(self, variable: contextvars.ContextVar[Any], value: Any) -> bool:
+    def _keeps_todays(self, variable: contextvars.ContextVar[object], value: object) -> bool:
         return (
             self.values[variable] is MISSING
             if variable in self.values
@@ -72,4 +70,4 @@ class ContextVariables(State):
         )
 
 
-_NONE_SET = ContextVariables(contextvars.Context())
+_NONE_SET = ContextVariables({})

@@ -1,0 +1,25 @@
+"""What earlier calls have taught about a call site, within a bound on the memory for it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import ClassVar, Generic, TypeVar
+
+T = TypeVar("T")
+
+_MOST = 4096
+
+
+class Lessons(dict[Hashable, T], Generic[T]):
+    """Facts that can be learned again, so that forgetting them all is safe."""
+
+    instances: ClassVar[list[dict[Hashable, object]]] = []  # so that tests can start afresh
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.instances.append(self)  # type: ignore[arg-type]
+
+    def learn(self, key: Hashable, value: T = None) -> None:  # type: ignore[assignment]
+        if len(self) >= _MOST:
+            self.clear()
+        self[key] = value

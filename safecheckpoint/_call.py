@@ -1,0 +1,284 @@
+"""One checkpointed call, as both engines see it: its function, its arguments and their replay.
+
+A ``Call`` is made just before the forward, and records the state that the forward will see. It is
+sealed after the forward. ``recompute`` then rewinds that state, has the engine run the function,
+compares the results with the forward's, and restores today's state.
+
+Rewinding can itself be what is wrong. Set-up code may mark itself as done in a place that is out of
+reach, such as a cache, so that undoing its work leaves it half done. So a recompute that fails gets
+a second attempt, with the forward's own writes left in place, which must then agree exactly.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _report
+from ._base.errors import Obstacle, Site, add_note
+from ._base.lessons import Lessons
+from ._base.tensors import is_capturing
+from ._check import deferred
+from ._check.probe import Probe
+from ._check.samples import Samples
+from ._check.verdict import Check, Verdict, judged_at_once, of_outputs
+from ._options import Options
+from ._state import Attempt, Forward, Replay, Snapshot, is_recomputing
+from ._state.walk import Reach, walk
+from ._torch.distributed import collectives_started, is_distributed
+from ._torch.engine import current_backward_id, next_sequence_number
+from ._torch.hooks import hooks_are_active
+from ._torch.modes import torch_function_switch, unobserved
+
+T = TypeVar("T")
+
+TOO_MANY_MODULES = Obstacle(
+    "it can reach too many modules for their state to be recorded",
+    "pass the layer itself to checkpoint, and not a closure over the whole model",
+)
+
+# The writes, as (site, name), that have been rewound with a good result. Until then a call is on
+# *trial*: it is judged at once and by its values, so that a second attempt can still be made.
+_trusted = Lessons[None]()
+
+
+@dataclass(eq=False)
+class Rerun:
+    """One run of the function for the backward. The engine makes it, and fills in what it found."""
+
+    function: functools.partial[object]  # with its arguments, all rewound
+    replay: Replay
+    samples: Samples | None  # the recompute's; the engine adds those that are taken at a save
+    probe: Probe | None  # if this run is to tell padding from a real difference
+    is_first: bool  # whether it is the first attempt
+
+    saved: Mapping[int, Tensor] = field(default_factory=dict)  # what it saved, by slot
+    outputs: Sequence[Tensor] | None = None  # what it returned; None if it stopped early
+    other_metadata: str | None = None  # describes a tensor that came out in another shape or dtype
+    stopped_midway: bool = False  # whether it may have left an untouched entry changed
+
+    @property
+    def must_finish(self) -> bool:
+        return bool(self.replay.causes) or not self.is_first
+
+
+@dataclass(eq=False)
+class _Outcome(Generic[T]):
+    """Of one attempt. It has either an error or the other two."""
+
+    replay: Replay
+    error: Exception | None = None
+    verdict: Verdict | None = None
+    result: T | None = None
+
+    @property
+    def is_good(self) -> bool:
+        return self.error is None and self.verdict is not None and self.verdict.agrees
+
+
+class Call:
+    def __init__(
+        self,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        options: Options,
+        site: Site,
+        detaches_arguments: bool = False,
+    ) -> None:
+        """Record the state. Raises ``TooManyModules``."""
+        self.site, self.options, self.check = site, options, Check(site, options)
+        self.is_nested = hooks_are_active()  # in another region, or in the user's own hooks
+        self._switch = torch_function_switch()
+        with unobserved():
+            reach = walk(function, args, kwargs, self.is_nested, detaches_arguments)
+            forward = self._new_forward()
+            self.snapshot, self._frozen = Snapshot(reach, forward), reach.call
+        # These two hold live objects, and are dropped when the forward ends.
+        self.reach: Reach | None = reach
+        self.forward: Forward | None = forward
+        self._writes: Sequence[str] = ()
+        # Whether the recompute passes over parts of the function. What those parts wrote would not
+        # be written again, so then the first attempt is the one that leaves the writes in place.
+        self.skips_code = False
+        # Until the forward has ended, any call in a distributed job may yet communicate.
+        self.communicates = is_distributed()
+        self._collectives = collectives_started() if self.communicates else None
+        # A call inside a recompute is thrown away with it, and counts for nothing.
+        self.row = None if is_recomputing() else _report.row_for(site)
+
+    def _new_forward(self) -> Forward:
+        preserves, compares = self.options.preserve_rng_state, self.check.values_count
+        return Forward(self.site, preserves, compares, next_sequence_number())
+
+    def seal(self, outputs: Sequence[Tensor], saved: set[int] | None) -> Obstacle | None:
+        """Call this unobserved, when the forward has ended. Returns why it cannot be replayed.
+
+        ``saved`` has the ids of the parameters and buffers that it saved; None if it has no graph.
+        """
+        forward, self.forward, self.reach = self.forward, None, None
+        assert forward is not None
+        forward.end_node, forward.outputs = next_sequence_number(), outputs
+        forward.saved, forward.is_visible = saved or set(), saved is not None
+        obstacle = self.snapshot.seal(forward)
+        self._writes = tuple(forward.writes)
+        if self._collectives is not None:
+            self.communicates = collectives_started() != self._collectives
+        if self.check.samples is None and self._is_on_trial() and not is_capturing():
+            self.check.samples = Samples(is_exact=False)
+        return obstacle
+
+    def _is_on_trial(self) -> bool:
+        return any((self.site, name) not in _trusted for name in self._writes)
+
+    def recompute(self, run: Callable[[Rerun], T]) -> T:
+        """Have ``run`` repeat the call under the state that the forward saw, and check it."""
+        if torch.is_inference_mode_enabled():  # The backward is under it, and would save nothing.
+            with torch.inference_mode(False):
+                return self.recompute(run)
+        started = time.perf_counter()
+        unpacked: dict[int, Tensor] = {}
+        first = Attempt(keeps_writes=self.skips_code and bool(self._writes))
+        outcome = self._attempt(run, first, unpacked, is_first=True)
+        try:
+            if outcome.is_good:
+                if outcome.replay.is_trial:
+                    self._trust_writes()
+            else:
+                outcome = self._recover(run, outcome, unpacked)
+            if self.row is not None:
+                self.row.count_recompute(time.perf_counter() - started, outcome.replay.rewound)
+            return outcome.result  # type: ignore[return-value]
+        finally:
+            outcome.error = outcome.result = None  # A traceback would hold this frame, and so them.
+
+    def _trust_writes(self) -> None:
+        for name in self._writes:
+            _trusted.learn((self.site, name))
+
+    def _recover(
+        self, run: Callable[[Rerun], T], first: _Outcome[T], unpacked: dict[int, Tensor]
+    ) -> _Outcome[T]:
+        """Make the further attempts. If they all fail, raise the error of the fullest rewind."""
+        fullest = first
+        may_retry = self._may_retry() and not isinstance(first.error, torch.OutOfMemoryError)
+        for attempt in self._further_attempts(first.replay) if may_retry else ():
+            outcome = self._attempt(run, attempt, unpacked)
+            if outcome.is_good:
+                for learn in first.replay.on_rescue if attempt.everything else ():
+                    learn()
+                return outcome
+            fullest = fullest if attempt.keeps_writes else outcome
+        verdict, error, fullest.error = fullest.verdict, fullest.error, None
+        try:
+            if error is not None or verdict is None:
+                assert error is not None
+                add_note(error, f"Raised while recomputing {self.site}.")
+                raise error
+        finally:
+            del error
+        if not self.check.values_count:
+            self._trust_writes()
+        elif may_retry and verdict.may_be_padding:
+            probe = Probe(verdict.differences)
+            if (
+                self._attempt(run, fullest.replay.attempt, unpacked, probe).is_good
+                and probe.is_padding
+            ):
+                self.check.plan.excuse(set(verdict.differences))
+                judged_at_once.pop(self.site, None)
+                verdict.warn_of_padding()
+                return fullest
+            verdict.is_real = True
+        with unobserved():
+            verdict.enforce()
+        return fullest
+
+    def _may_retry(self) -> bool:
+        """The other ranks would not repeat their part of a collective."""
+        return not self.communicates and self.check.blank() is not None
+
+    def _further_attempts(self, first: Replay) -> Iterator[Attempt]:
+        keeps_writes = first.attempt.keeps_writes
+        if first.on_rescue:
+            yield Attempt(True, keeps_writes)
+        if self._writes:
+            yield Attempt(False, not keeps_writes)
+            if first.on_rescue:
+                yield Attempt(True, not keeps_writes)
+
+    def _attempt(
+        self,
+        run: Callable[[Rerun], T],
+        attempt: Attempt,
+        unpacked: dict[int, Tensor],
+        probe: Probe | None = None,
+        is_first: bool = False,
+    ) -> _Outcome[T]:
+        replay = Replay(attempt, self.site, not is_first or self._is_on_trial(), unpacked=unpacked)
+        outcome: _Outcome[T] = _Outcome(replay)
+
+        def prepare() -> Callable[[], None]:
+            function = self._frozen.thaw(None, replay, "")
+            rerun = Rerun(function, replay, self.check.blank(), probe, is_first)
+            if attempt.keeps_writes:
+                self._restore_all_after(function, replay)
+            return functools.partial(self._run_and_judge, run, rerun, outcome)
+
+        try:
+            self.snapshot.replay(replay, prepare)
+        except Exception as error:
+            outcome.error = error
+        finally:
+            replay.thawed = {}
+        return outcome
+
+    def _run_and_judge(self, run: Callable[[Rerun], T], rerun: Rerun, outcome: _Outcome[T]) -> None:
+        replay, samples = rerun.replay, rerun.samples
+        with self._switch():
+            outcome.result = run(rerun)
+        with unobserved():
+            if samples is not None:
+                samples.take(self.check.sampled_late(rerun.saved) if rerun.probe is None else ())
+                samples.take(of_outputs(rerun.outputs or ()))
+                samples.join()
+            verdict = outcome.verdict = Verdict(
+                self.check, samples, replay.causes, False, rerun.outputs is not None,
+                rerun.other_metadata,
+            )  # fmt: skip
+            is_wanted_now = (replay.is_trial or self.site in judged_at_once) and self._may_retry()
+            if verdict.would_wait and not is_wanted_now and current_backward_id() != -1:
+                if verdict.agrees:
+                    deferred.enforce_at_end(verdict)
+            else:
+                # While there is another way to try, a guess must be borne out exactly.
+                has_guessed = bool(replay.on_rescue) and self._may_retry() and rerun.probe is None
+                is_second = replay.attempt.keeps_writes and not rerun.is_first
+                verdict.is_strict = is_second or has_guessed
+                verdict.judge()
+        replay.restores_all = rerun.stopped_midway or not verdict.agrees
+
+    def _restore_all_after(self, function: functools.partial[object], replay: Replay) -> None:
+        """What the forward made was not there to be recorded, and this attempt may write to it."""
+        reach, forward = walk(function.func, function.args, function.keywords), self._new_forward()
+        snapshot, for_good = Snapshot(reach, forward, True), Replay(Attempt(True), self.site)
+
+        def run_and_restore(run: Callable[[], object]) -> None:
+            try:
+                run()
+            finally:
+                with unobserved():
+                    forward.is_visible = False
+                    obstacle = snapshot.seal(forward)
+                    snapshot.put_back(for_good)
+                    reach.call.thaw(None, for_good, "")
+            if obstacle is not None:
+                raise self.site.error("it cannot be replayed", *obstacle)
+
+        replay.run_inside(run_and_restore)

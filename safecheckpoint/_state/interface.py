@@ -1,0 +1,182 @@
+"""What a kind of state implements, and what it is given to work with.
+
+An *entry* is an attribute, an item, or the values of a tensor. For one call it is *written* if the
+forward changed it, *changed* if something else did so between the passes, and else *untouched*.
+The first two are rewound for the recompute, and restored after it. An untouched entry is not
+written to: if it changes during the recompute, a signal handler or another thread has done that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._base.errors import Obstacle, Site
+from .._base.graph import leaves_of, nodes_behind
+
+if TYPE_CHECKING:
+    from .walk import Reach
+    from .walk.forest import Forest
+
+Action = Callable[[], object]
+# Stands for all the modules, objects and tensors of a call, among the things that it occupies.
+DATA = "data"
+
+
+class State:
+    """One kind of state, for one call. Usually nothing has changed, and that path must be cheap.
+
+    After ``seal``, hold no tensor that has a graph, and no container that may come to hold one. The
+    graph holds the call, and the collector cannot see a cycle that runs through the graph.
+    ``walk/frozen.py`` has the forms that are safe to hold.
+    """
+
+    # Whether it is the program's data, and not a stream or a setting. A second attempt records
+    # those kinds afresh.
+    is_data: ClassVar[bool] = True
+    # The process-wide things that it may rewind. See ``Replay.occupy``.
+    resources: Sequence[Hashable] = ()
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        """Record the state just before the forward: nothing, if there is none of this kind."""
+        raise NotImplementedError
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        """Find out what the forward wrote. Return an obstacle if that cannot be rewound."""
+        return None
+
+    def rewind(self, replay: Replay) -> None:
+        """Put back what the forward saw, and tell ``replay`` how to undo that.
+
+        It can come before ``seal``, if the function differentiates its own results.
+        """
+
+
+@dataclass(eq=False)
+class Forward:
+    """One forward: what the kinds ask of it while it runs, and what they learn from it."""
+
+    site: Site  # where the call was made
+    preserve_rng_state: bool  # the call's option
+    compares_values: bool  # whether a recompute that is wrong would be noticed
+    first_node: int  # the number that the forward's first graph node gets
+    # Called whenever the forward saves a tensor: with the parameter that it is, if it is one.
+    at_each_save: list[Callable[[Tensor | None], None]] = field(default_factory=list)
+    # Function modes to run the forward under. They are slow, so they are only for learning.
+    modes: list[TorchFunctionMode] = field(default_factory=list)
+
+    # The rest is filled in once the forward has ended.
+    end_node: int = 0  # the number after that of its last graph node
+    outputs: Sequence[Tensor] = ()  # the differentiable tensors that it returned
+    saved: set[int] = field(default_factory=set)  # ids of the parameters and buffers that it saved
+    writes: set[str] = field(default_factory=set)  # the names of the entries that it wrote
+    writers: list[nn.Module] = field(default_factory=list)  # the modules that own those entries
+    replaced: list[object] = field(default_factory=list)  # the values that those entries lost
+    is_visible: bool = True  # whether ``outputs`` and ``saved`` show what it used
+    _used: set[int] | None = None  # caches ``used``
+
+    def wrote(self, name: str, owner: nn.Module | None = None, replaced: object = None) -> None:
+        self.writes.add(name)
+        if owner is not None:
+            self.writers.append(owner)
+        self.replaced.append(replaced)
+
+    def used(self) -> set[int]:
+        """The ids of the parameters and buffers that it saved, or that its graph leads to."""
+        if self._used is None:
+            nodes = nodes_behind(self.outputs, range(self.first_node, self.end_node))
+            self._used = {*self.saved, *map(id, leaves_of(nodes.values()))}
+        return self._used
+
+    def used_trees(self, forest: Forest) -> Sequence[int]:
+        """The numbers of the trees that it has visibly used. The first always counts."""
+        if len(forest.trees) == 1 or not self.is_visible:
+            return range(len(forest.trees))
+        return sorted({0, *(forest.tree_of.get(key, 0) for key in self.used())})
+
+
+class Attempt(NamedTuple):
+    """How much one try at the recompute rewinds. ``Call.recompute`` chooses."""
+
+    # Also rewind what the forward probably did not use. See ``Replay.skip``.
+    everything: bool = False
+    # Leave the forward's own writes in place, and rewind only what was changed since.
+    keeps_writes: bool = False
+
+
+@dataclass(eq=False)
+class Replay:
+    """One attempt at the recompute. The kinds use its methods; the fields are for its callers."""
+
+    attempt: Attempt  # how much to rewind
+    site: Site  # for errors
+    # Whether the forward's writes have yet to be seen to rewind well, at this call site.
+    is_trial: bool = False
+    # The rewound values so far, by the id of their frozen form.
+    thawed: dict[int, object] = field(default_factory=dict)
+    # The arguments that have come back through saved-tensor hooks. The attempts share these.
+    unpacked: dict[int, Tensor] = field(default_factory=dict)
+    undos: list[Action] = field(default_factory=list)  # see ``undo``
+    watches: list[tuple[Callable[[], bool], Action]] = field(default_factory=list)  # see ``watch``
+    wrappers: list[Callable[[Action], object]] = field(default_factory=list)  # see ``run_inside``
+    on_rescue: list[Action] = field(default_factory=list)  # see ``skip``
+    occupied: set[Hashable] = field(default_factory=set)  # see ``occupy``
+    rewound: list[str] = field(default_factory=list)  # see ``changed``
+    causes: list[str] = field(default_factory=list)  # see ``blame``
+    # Whether the untouched entries are to be put back too, as after a failure.
+    restores_all: bool = True
+
+    def undo(self, action: Action) -> None:
+        """Call this after the recompute. Add it before making the change that it undoes.
+
+        Ctrl-C can cut an action short. It is then called again, so that must do no harm.
+        """
+        self.undos.append(action)
+
+    def watch(self, differs: Callable[[], bool], put_back: Action) -> None:
+        """Look after untouched entries, which a function may change for a while and change back.
+
+        A recompute does not stop early while they differ, and they are put back if it fails.
+        """
+        self.watches.append((differs, put_back))
+
+    def undo_if_failed(self, action: Action) -> None:
+        self.watches.append((lambda: False, action))
+
+    def note(self, *names: str) -> None:
+        """Something that no other thread can see has been rewound. The report shows the names."""
+        self.rewound += names
+
+    def changed(self, *names: str) -> None:
+        """Some of the call's data has been rewound. The report shows the names."""
+        self.rewound += names
+        self.occupied.add(DATA)
+
+    def occupy(self, resource: Hashable, *names: str) -> None:
+        """One of ``State.resources`` has been rewound, so other recomputes must wait for it."""
+        self.rewound += names
+        self.occupied.add(resource)
+
+    def run_inside(self, wrapper: Callable[[Action], object]) -> None:
+        """For state that can only be set around a call. The wrapper calls what it is given."""
+        self.wrappers.append(wrapper)
+
+    def blame(self, cause: str) -> None:
+        """A change was seen that cannot be rewound. No difference is then put down to rounding."""
+        self.causes.append(cause)
+
+    def skip(self, if_needed: Action = lambda: None) -> None:
+        """Something that differs was left, as the forward probably did not use it.
+
+        If the recompute disagrees, everything is rewound. ``if_needed`` is called if that helped.
+        """
+        self.on_rescue.append(if_needed)
+
+    def is_midway(self) -> bool:
+        """Whether stopping here would leave an untouched entry changed."""
+        return any(differs() for differs, _ in self.watches)

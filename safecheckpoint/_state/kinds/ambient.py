@@ -1,0 +1,131 @@
+"""Settings that a ``with`` block around the forward may have changed.
+
+They are autocast, the default dtype, the switches that choose a kernel or a precision, and function
+modes, of which the default device is one. Dispatch modes are not among them: entering one again
+would let ``FlopCounterMode`` count on after its block had ended.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..._torch.devices import accelerator_type, autocast_devices
+from ..._torch.modes import count_function_modes, function_modes, set_function_modes
+from ..._torch.settings import Setting, process_settings
+from ..interface import Forward, Replay, State
+from ..walk import Reach
+
+_call = getattr(operator, "call", lambda function: function())  # It is new in Python 3.11.
+_SETTINGS = "the process's settings"
+
+
+class _Table(NamedTuple):
+    settings: list[Setting]  # The thread's come first. They have no name: torch rewinds them too.
+    getters: list[Callable[[], object]]  # of the same
+    first_shared: int  # the index of the first that is the whole process's
+
+
+@functools.cache
+def _table(accelerator: str | None) -> _Table:
+    settings: list[Setting] = []
+    for device in autocast_devices():
+        for get, put in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        ):
+            settings.append(("", functools.partial(get, device), functools.partial(put, device)))
+    settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
+    first_shared = len(settings)
+    settings += process_settings()
+    return _Table(settings, [get for _, get, _ in settings], first_shared)
+
+
+@dataclass(eq=False, slots=True)
+class Ambient:
+    """The settings at one moment."""
+
+    table: _Table  # which settings there are
+    values: list[object]  # one for each; None where torch refuses to tell
+    modes: list[TorchFunctionMode]  # the stack of function modes
+
+    @classmethod
+    def now(cls, table: _Table | None = None) -> Ambient:
+        table = table or _table(accelerator_type())
+        values = list(map(_call, table.getters))
+        if count_function_modes():
+            return cls(table, values, function_modes())
+        # Most regions see the same settings, and share one record.
+        usual = _usual[0]
+        if values != usual.values:
+            usual = _usual[0] = cls(table, values, [])
+        return usual
+
+    def apply(self) -> list[str]:
+        """Set what differs, and return the names of the process-wide settings among it."""
+        changed = []
+        for (name, get, put), value in zip(self.table.settings, self.values, strict=True):
+            if value is not None and get() != value:
+                put(value)
+                changed += [name] if name else []
+        if self.modes or count_function_modes():
+            set_function_modes(self.modes)
+        return changed
+
+    def leave(self) -> None:
+        """Come back to these settings, from a stretch that counted as an autocast block."""
+        self.apply()
+        _leave_autocast()
+
+    def shared_values(self) -> list[object]:
+        return self.values[self.table.first_shared :]
+
+    def shared_values_now(self) -> list[object]:
+        return list(map(_call, self.table.getters[self.table.first_shared :]))
+
+
+_usual = [Ambient(_Table([], [], 0), [], [])]
+
+
+def _leave_autocast() -> None:
+    # Casts are cached until the outermost block ends.
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+
+
+@dataclass(eq=False)
+class Settings(State):
+    is_data = False
+    resources = (_SETTINGS,)
+
+    ambient: Ambient  # what the recompute is to run under
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        return (cls(Ambient.now()),)
+
+    def seal(self, forward: Forward) -> None:
+        # A setting that the forward changed for good is not rewound. On recent GPUs the first
+        # attention call of a process reorders the backends, and then uses the new order.
+        before = self.ambient
+        if (after := before.shared_values_now()) != before.shared_values():
+            values = before.values[: before.table.first_shared] + after
+            self.ambient = Ambient(before.table, values, before.modes)
+
+    def rewind(self, replay: Replay) -> None:
+        then = self.ambient
+        today = Ambient.now(then.table)
+        replay.undo(_leave_autocast)
+        torch.autocast_increment_nesting()
+        if today is then:
+            replay.watch(lambda: then.shared_values_now() != then.shared_values(), today.apply)
+            return
+        replay.undo(today.apply)
+        if names := then.apply():
+            replay.occupy(_SETTINGS, *names)

@@ -1,0 +1,147 @@
+"""The values of the modules' small buffers, and of their other small tensors.
+
+A call that runs one block of a large forest must not copy the buffers of all the others. So there
+the calls of a step share one set of copies, and each renews only those that have gone stale. It
+rewinds the blocks that it has used, and the rest only if the recompute then disagrees.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..._base.errors import Obstacle
+from ..._base.raw import memory_of
+from ..._torch.tensors import version_of
+from ..copies import Copy, Values
+from ..entries import same_items
+from ..interface import Forward, Replay, State
+from ..walk import Reach
+from ..walk.forest import Forest
+from .tensors import changed_in_place
+
+_WINDOW_BYTES = 256
+_NO_WINDOW = torch.empty(0, device="cpu"), memoryview(b"")
+
+
+@dataclass(eq=False)
+class Buffers(State):
+    """Those of one forest."""
+
+    forest: Forest
+    copies: Sequence[Copy | None]  # one for each of ``forest.buffers``
+    shared: _SharedCopies | None  # where those came from, in a large forest; until the forward ends
+    # The values that are always rewound, by their index. Until the forward has ended there are
+    # none.
+    used: dict[int, Values] | None = None
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        states = []
+        for forest, _, _ in reach.forests:
+            if len(forest.trees) > 1 and forest.buffers:
+                shared = _SharedCopies.of(forest)
+                states.append(cls(forest, shared.copies.copy(), shared))
+            elif forest.buffers:
+                states.append(cls(forest, list(map(Copy.of, forest.buffers)), None))
+        return states
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        forest, shared, self.shared, self.used = self.forest, self.shared, None, {}
+        numbers = set(forward.used_trees(forest))
+        if shared is not None:
+            # A region that is nested in this one may have renewed some copies meanwhile.
+            renewed = compress(count(), map(ne, shared.copies, self.copies))
+            numbers.update(
+                forest.tree_of[id(forest.buffers[i])] for i in {*renewed, *shared.stale()}
+            )
+            shared.doubted |= numbers
+        for number in numbers:
+            start = forest.buffer_starts[number]
+            for index, (tensor, module, name) in enumerate(forest.trees[number].buffers, start):
+                if (copy := self.copies[index]) is None:
+                    continue
+                if tensor.requires_grad and copy.is_bumped():
+                    return changed_in_place(name)
+                self.used[index] = values = Values(name, copy)
+                if values.seal(forward):
+                    forward.wrote(name, module)
+        return None
+
+    def rewind(self, replay: Replay) -> None:
+        # The optimizer and DDP write between two steps, and not always so that we could see it.
+        self.forest.shared.pop(Buffers, None)
+        used = self.used or {}
+        for values in used.values():
+            values.rewind(replay)
+        if self.used is not None and len(self.forest.trees) == 1:
+            return
+        if self.used is not None and not replay.attempt.everything:
+            replay.skip()
+            return
+        names = [name for tree in self.forest.trees for _, _, name in tree.buffers]
+        for index, (copy, name) in enumerate(zip(self.copies, names, strict=True)):
+            if copy is not None and index not in used:
+                # Before the forward has ended, any of them may yet be written.
+                Values(name, copy, is_written=self.used is None).rewind(replay)
+
+
+class _SharedCopies:
+    """Copies of all of a forest's buffers, and a way to find the stale ones with no Python loop."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.copies: list[Copy | None] = [None] * len(tensors)
+        # The trees whose copies are to be renewed in any case, as they were used since.
+        self.doubted: set[int] = set()
+        # For each tensor: its version; and on the CPU its address and its first few bytes.
+        self._versions = [-1] * len(tensors)
+        self._data = [_NO_WINDOW[0]] * len(tensors)
+        self._addresses = [0] * len(tensors)
+        self._windows = [_NO_WINDOW[1]] * len(tensors)
+        self._contents = [b""] * len(tensors)
+
+    @classmethod
+    def of(cls, forest: Forest) -> _SharedCopies:
+        """The forest's shared copies, brought up to date."""
+        shared = cast("_SharedCopies | None", forest.shared.get(Buffers))
+        if shared is None or len(shared.tensors) != len(forest.buffers):
+            shared = forest.shared[Buffers] = cls(forest.buffers)
+        elif shared.tensors is not forest.buffers and not same_items(
+            shared.tensors, forest.buffers
+        ):
+            for index, (old, new) in enumerate(zip(shared.tensors, forest.buffers, strict=True)):
+                if old is not new:
+                    shared._versions[index] = -1
+        shared.tensors = forest.buffers
+        # BatchNorm bumps the version of one buffer and writes three, so whole trees are renewed.
+        stale = {forest.tree_of[id(shared.tensors[index])] for index in shared.stale()}
+        for number in stale | shared.doubted:
+            for index in range(*forest.buffer_starts[number : number + 2]):
+                shared._renew(index)
+        shared.doubted = set()
+        return shared
+
+    def stale(self) -> set[int]:
+        found = set(compress(count(), map(ne, map(version_of, self.tensors), self._versions)))
+        moved = compress(count(), map(ne, map(Tensor.data_ptr, self._data), self._addresses))
+        for index in moved:  # Its old memory may have been freed.
+            self._windows[index], self._contents[index] = _NO_WINDOW[1], b"moved"
+        contents = map(memoryview.tobytes, self._windows)
+        return found.union(compress(count(), map(ne, contents, self._contents)))
+
+    def _renew(self, index: int) -> None:
+        tensor = self.tensors[index]
+        copy = self.copies[index] = Copy.of(tensor)
+        data, window = _NO_WINDOW
+        if copy is not None and isinstance(copy.values, bytes) and not copy.is_foreign:
+            data, window = copy.data, (memory_of(copy.memory) or window)[:_WINDOW_BYTES]
+        self._versions[index], self._data[index] = version_of(tensor), data
+        self._addresses[index], self._windows[index] = data.data_ptr(), window
+        self._contents[index] = window.tobytes()

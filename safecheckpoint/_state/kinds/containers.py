@@ -1,0 +1,52 @@
+"""Lists, dicts and plain objects that the call owns, such as a KV cache among its arguments.
+
+The walk has frozen them, and they are rewound when whatever holds them is thawed. What is left for
+this kind is to find out which of their entries the forward wrote.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence, Sized
+from dataclasses import dataclass
+
+from ..._base.errors import Obstacle
+from ..entries import WHOLE, Items, written_entries
+from ..interface import Forward, State
+from ..limits import MAX_ITEMS
+from ..walk import Reach
+from ..walk.frozen import without_graphs
+from ..walk.reach import FoundEntries
+
+
+@dataclass(eq=False)
+class Containers(State):
+    """All of one call's. Both fields hold live objects, and are emptied when the forward ends."""
+
+    found: Sequence[FoundEntries]
+    oversized: Sequence[tuple[Sized, int]]  # those that were too long to freeze, and their lengths
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        if not (reach.entries or reach.oversized):
+            return ()
+        return (cls(reach.entries, [(container, len(container)) for container in reach.oversized]),)
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        found, oversized = self.found, self.oversized
+        self.found = self.oversized = ()
+        for owner, name, before, frozen in found:
+            frozen.written = written_entries(before, frozen.place(owner, frozen.selects).read())
+            for key in frozen.written:
+                forward.wrote(
+                    name if frozen.place is Items else f"{name}.{key}", None, before.get(key)
+                )
+                if key in before and key is not WHOLE:
+                    frozen.values[key] = without_graphs(frozen.values[key])
+        for container, length in oversized:
+            if len(container) != length:
+                return Obstacle(
+                    f"it changed a {type(container).__name__} too long to copy",
+                    f"change it outside the region, keep it within {MAX_ITEMS:,} items, or, if the "
+                    "change may happen twice, pass it to safecheckpoint.leave_alone",
+                )
+        return None

@@ -1,0 +1,77 @@
+"""Hooks that the recompute registers on the modules and tensors in reach.
+
+The forward has registered them already, or would have removed them after the point at which the
+recompute stops. Left in place, a gradient hook would be applied twice, so they are removed again.
+But where the recompute has replaced a hook, the new one stays, since the user's handle is for that.
+A hook that was removed is never put back: it may write to a file that is closed by now.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ..._torch.modules import hook_tables
+from ..._torch.tensors import tensor_hooks
+from ..interface import Forward, Replay, State
+from ..walk import Reach
+from ..walk.forest import Forest
+from ..walk.tree import Tree
+
+_Table = dict[int, object]  # hooks by their ids, which only ever grow
+
+
+@dataclass(eq=False)
+class Hooks(State):
+    is_data = False
+
+    first_id: int  # the id that the forward's first hook gets
+    forests: Sequence[Forest]  # until the forward ends
+    tensors: Sequence[weakref.ref[Tensor]]  # the differentiable ones outside the forests
+    trees: Sequence[Tree] | None = None  # those that the forward used, once it has ended
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        tensors = [weakref.ref(f.tensor) for f in reach.tensors.values() if f.tensor.requires_grad]
+        return (cls(RemovableHandle.next_id, [found.forest for found in reach.forests], tensors),)
+
+    def seal(self, forward: Forward) -> None:
+        if RemovableHandle.next_id == self.first_id:
+            self.trees = self.tensors = ()
+        else:
+            self.trees = [f.trees[n] for f in self.forests for n in forward.used_trees(f)]
+        self.forests = ()
+
+    def rewind(self, replay: Replay) -> None:
+        if not (self.trees or self.tensors or self.forests):
+            return
+        today = [(table, len(table)) for table in self._tables()]
+        replay.undo(functools.partial(self._remove_new, RemovableHandle.next_id, today))
+        # Stopping between a removal and the registration that follows it would lose the hook.
+        replay.watch(lambda: any(len(table) < size for table, size in today), lambda: None)
+
+    def _tables(self) -> list[_Table]:
+        """Those that hold any hook."""
+        trees = self.trees or [tree for forest in self.forests for tree in forest.trees]
+        tensors = [tensor for reference in self.tensors if (tensor := reference()) is not None]
+        tensors += [parameter for tree in trees for parameter in tree.parameters]
+        tables = [table for tensor in tensors if (table := tensor_hooks(tensor))]
+        for tree in trees:
+            tables += [
+                table for module, _ in tree.members for table in hook_tables(module) if table
+            ]
+        return tables
+
+    def _remove_new(self, first_id: int, today: list[tuple[_Table, int]]) -> None:
+        if RemovableHandle.next_id == first_id:
+            return
+        sizes = {id(table): size for table, size in today}
+        for table in self._tables():
+            new = [key for key in table if isinstance(key, int) and key >= first_id]
+            for key in new[: max(len(table) - sizes.get(id(table), 0), 0)]:
+                del table[key]

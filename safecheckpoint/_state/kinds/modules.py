@@ -1,0 +1,199 @@
+"""The attributes of the modules in reach: flags, counters, dicts, children and bound tensors.
+
+FSDP and offloading swap a module's weights themselves, from hooks in the forward and in the
+backward, and putting their old bindings back would crash. So a module's weights are left alone if
+they were seen to be rebound while the forward ran. A weight is a parameter, or an attribute that is
+a view of one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from torch import Tensor, nn
+
+from ..._base.errors import Obstacle
+from ..._base.tensors import owner_of
+from ..._torch.distributed import is_distributed
+from ..._torch.modules import forward_pre_hooks
+from ..._torch.tensors import is_parameter
+from ..entries import (
+    MISSING,
+    Entries,
+    Items,
+    Written,
+    differing_keys,
+    rewind_entries,
+    same_items,
+    written_entries,
+)
+from ..interface import Forward, Replay, State
+from ..walk import Reach
+from ..walk.forest import Forest
+from ..walk.frozen import Frozen, thaw, without_graphs
+from ..walk.tree import ATTRIBUTES, PARAMETERS, Tree
+
+_LAZY = Obstacle(
+    "a lazy module created its parameters inside it",
+    "run one forward before checkpointing (later calls are recomputed as usual)",
+)
+# The bindings are looked at once in so many saves that each save pays for about this many.
+_BINDINGS_A_SAVE = 64
+
+
+@dataclass(eq=False)
+class Modules(State):
+    """One forest of modules. Trees are known by their numbers in it."""
+
+    forest: Forest
+    frozen: dict[int, list[object]]  # each tree's deep values
+    live: dict[int, list[object]]  # the same as they are, held only until the forward ends
+    # The trees that the forward used. Until it has ended, that is all of them.
+    used: Sequence[int]
+    # What the forward wrote, by tree and then by table.
+    written: dict[int, dict[int, Written]] = field(default_factory=dict)
+    # The ids of the parameter tables of the modules whose weights something else manages.
+    swapped: set[int] = field(default_factory=set)
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        states = []
+        for forest, live, frozen in reach.forests:
+            states.append(state := cls(forest, frozen, live, range(len(forest.trees))))
+            # Only hooks and distributed wrappers swap weights back and forth.
+            if is_distributed() or any(map(forward_pre_hooks, forest.modules)):
+                forward.at_each_save.append(_SwapWatch(forest, state.swapped))
+        return states
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        live, self.live = self.live, {}
+        self.used, is_lazy = forward.used_trees(self.forest), False
+        if self.forest.lazy:
+            is_lazy = not all(map(nn.parameter.is_lazy, self.forest.lazy))
+        for number in self.used:
+            tree, deep = self.forest.trees[number], live.get(number, ())
+            if tables := sorted(tree.differing_tables(deep)):
+                is_lazy |= self._note_rebound_weights(tree, tables, deep)
+                self._note_writes(number, tables, deep, forward)
+        return _LAZY if is_lazy else None
+
+    def _note_rebound_weights(self, tree: Tree, tables: list[int], deep: Sequence[object]) -> bool:
+        """Return whether the forward has added a parameter."""
+        added = 0
+        for table in tables:
+            before, after = tree.recorded(table, deep), Items(*tree.place(table)).read()
+            if table % 4 == PARAMETERS:
+                added += sum(map(_is_weight, after.values())) - sum(
+                    map(_is_weight, before.values())
+                )
+            if table % 4 == PARAMETERS or any(
+                _is_weight(before.get(key)) for key in differing_keys(before, after)
+            ):
+                self.swapped.add(id(tree.parameters_beside(table)))
+        return added > 0
+
+    def _note_writes(
+        self, number: int, tables: list[int], deep: Sequence[object], forward: Forward
+    ) -> None:
+        tree = self.forest.trees[number]
+        for table in tables:
+            place, before = self._table(tree, table, deep)
+            if written := written_entries(before, place.read()):
+                self.written.setdefault(number, {})[table] = written
+            for key in written:
+                forward.wrote(tree.name(table, key), tree.members[table // 4][0], before.get(key))
+                if (table, key) in tree.deep:
+                    frozen, index = self.frozen[number], tree.deep.index((table, str(key)))
+                    frozen[index] = without_graphs(frozen[index])
+
+    def rewind(self, replay: Replay) -> None:
+        forest, numbers = self.forest, {*self.used, *self.forest.deep_trees}
+        # An attribute of a block that was not run may still have been read.
+        if len(numbers) < len(forest.trees) and not forest.flat.is_current():
+            numbers.update(n for n, tree in enumerate(forest.trees) if not tree.flat.is_current())
+        for number in numbers:
+            self._rewind_tree(number, replay)
+
+    def _rewind_tree(self, number: int, replay: Replay) -> None:
+        tree = self.forest.trees[number]
+        today = then = tree.deep_values()
+        if today:
+            then = [
+                thaw(value, current, replay, tree.name(*place))
+                if isinstance(value, Frozen)
+                else value
+                for value, current, place in zip(self.frozen[number], today, tree.deep, strict=True)
+            ]
+        written = self.written.get(number, {})
+        touched = tree.differing_tables(then).union(written)
+        for table in touched:
+            place, entries = self._table(tree, table, then)
+            keys = rewind_entries(place, place.read(), entries, written.get(table, {}), replay)
+            replay.note(*(tree.name(table, key) for key in keys))
+        if number in self.used:
+            strays = functools.partial(self._strays, tree, then, touched)
+            replay.watch(strays, functools.partial(strays, put_back=True))
+
+    def _strays(
+        self, tree: Tree, deep: Sequence[object], touched: set[int], put_back: bool = False
+    ) -> bool:
+        """Whether any of the untouched tables differs from the record."""
+        found = False
+        for table in tree.differing_tables(deep) - touched:
+            place, entries = self._table(tree, table, deep)
+            if differing_keys(place.read(), entries):
+                found = True
+                if put_back:
+                    place.write(entries)
+        return found
+
+    def _table(self, tree: Tree, table: int, deep: Sequence[object]) -> tuple[Items, Entries]:
+        """One table and what it held, without the weights that something else manages."""
+        place, entries = Items(*tree.place(table)), tree.recorded(table, deep)
+        if (
+            table % 4 in (ATTRIBUTES, PARAMETERS)
+            and id(tree.parameters_beside(table)) in self.swapped
+        ):
+            today = place.read()
+            ours = {
+                key
+                for key in (() if table % 4 == PARAMETERS else {**today, **entries})
+                if not (_is_weight(today.get(key)) or _is_weight(entries.get(key, MISSING)))
+            }
+            place.selects = ours.__contains__
+            entries = {key: value for key, value in entries.items() if key in ours}
+        return place, entries
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, Tensor) and is_parameter(owner_of(value))
+
+
+class _SwapWatch:
+    """Looks, while the forward runs, for weights that are swapped in and then out again."""
+
+    def __init__(self, forest: Forest, swapped: set[int]) -> None:
+        self._tables, self._swapped = forest.parameter_tables, swapped
+        self._sizes, self._bindings = list(map(len, self._tables)), self._read()
+        self._known = set(map(id, self._bindings))
+        self._interval, self._saves = 1 + len(self._bindings) // _BINDINGS_A_SAVE, -1
+
+    def _read(self) -> list[object]:
+        return list(chain.from_iterable(map(dict.values, self._tables)))
+
+    def __call__(self, parameter: Tensor | None) -> None:
+        self._saves += 1
+        is_new = parameter is not None and id(parameter) not in self._known
+        if (is_new or not self._saves % self._interval) and not same_items(
+            now := self._read(), self._bindings
+        ):
+            recorded = iter(self._bindings)
+            for table, size in zip(self._tables, self._sizes, strict=True):
+                if not same_items(dict.values(table), list(islice(recorded, size))):
+                    self._swapped.add(id(table))
+            self._sizes, self._bindings = list(map(len, self._tables)), now
+            self._known.update(map(id, now))
+        self._known.add(id(parameter))

@@ -1,0 +1,204 @@
+"""The parameters of the modules in reach: their flags, counters that hang on them, and writes.
+
+Parameters are too large to copy for each call, so their values are never rewound. A region that
+writes to one keeps its activations, and a write between the passes makes the check strict.
+
+A write through ``.data`` cannot be seen. It is usually set-up, behind a flag on the module, and
+rewinding the flag would repeat it. So the parameters of a module that the forward wrote to are
+copied for the length of the recompute. If they change, they are put back and the attempt fails.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter, ne
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.elements import bytes_of
+from ..._base.errors import Obstacle, Site
+from ..._base.tensors import is_capturing, safely_readable
+from ..._torch.modes import unobserved
+from ..._torch.tensors import version_of
+from ..copies import watch_values
+from ..entries import Attributes, Entries, Written, rewind_entries, written_entries
+from ..interface import Action, Forward, Replay, State
+from ..limits import FIRST_COPY_BYTES, MAX_COPY_BYTES, size_of
+from ..walk import Reach
+from ..walk.forest import Forest
+from ..walk.tree import PARAMETERS, selection
+
+_requires_grad = attrgetter("requires_grad")
+_attributes = attrgetter("__dict__")
+# Tests for a write through .data, by the id of a frozen parameter.
+_Tests = dict[int, Callable[[], bool] | None]
+
+
+@dataclass(eq=False)
+class Parameters(State):
+    """Those of one forest."""
+
+    forest: Forest
+    parameters: Sequence[Tensor]  # all of them; after the forward, those of the trees that it used
+    versions: list[int]  # of the same, before the forward
+    flags: bytes  # ``requires_grad`` of all of the forest's
+    # A frozen parameter is often a buffer in disguise, such as a codebook updated through .data.
+    tests: _Tests
+    attributes: Sequence[Entries]  # each parameter's own, if any has some; until the forward ends
+    # The numbers among those that the forward changed, as they were before it.
+    counters: list[tuple[Attributes, Entries, Written]] = field(default_factory=list)
+    writers: Sequence[nn.Module] = ()  # the modules that the forward wrote to
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        states = []
+        for forest, _, _ in reach.forests:
+            if parameters := forest.parameters:
+                flags, attributes = bytes(map(_requires_grad, parameters)), []
+                if any(map(_attributes, parameters)):
+                    attributes = list(map(dict.copy, map(_attributes, parameters)))
+                tests = _tests(forest) if 0 in flags else {}
+                versions = list(map(version_of, parameters))
+                states.append(cls(forest, parameters, versions, flags, tests, attributes))
+        return states
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        written, forest, attributes = self._first_written(), self.forest, self.attributes
+        if len(forest.trees) > 1:
+            spans = [forest.parameter_starts[n : n + 2] for n in forward.used_trees(forest)]
+            used = [index for span in spans for index in range(*span)]
+            self.parameters = [forest.parameters[index] for index in used]
+            self.versions = [self.versions[index] for index in used]
+            attributes = attributes and [attributes[index] for index in used]
+        if self.tests and written is None:
+            tests = ((p, self.tests.get(id(p))) for p in self.parameters)
+            written = next((parameter for parameter, test in tests if test and test()), None)
+        self.tests, self.attributes = {}, ()
+        if written is not None:
+            forest.shared.pop(Parameters, None)
+            return Obstacle(
+                f"it changed the parameter {self._name(written)} in place",
+                "update the parameter outside the region, or make it a buffer",
+            )
+        if attributes or any(map(_attributes, self.parameters)):
+            self._note_counters(attributes or [{}] * len(self.parameters), forward)
+        self.writers = [module for module in forward.writers if id(module) in forest.all_ids]
+        return None
+
+    def _note_counters(self, attributes: Sequence[Entries], forward: Forward) -> None:
+        """Only numbers are rewound. Sharding keeps its own state on parameters too."""
+        for parameter, before in zip(self.parameters, attributes, strict=True):
+            selects = selection(parameter, None) or bool
+            keys = [
+                key
+                for key, value in vars(parameter).items()
+                if type(value) in (int, float) and before.get(key) is not value and selects(key)
+            ]
+            if keys:
+                place = Attributes(parameter, keys.__contains__)
+                then = {key: before[key] for key in keys if key in before}
+                self.counters.append((place, then, written_entries(then, place.read())))
+                forward.wrote(f"Parameter.{keys[0]}")
+
+    def rewind(self, replay: Replay) -> None:
+        self.forest.shared.pop(Parameters, None)
+        if (written := self._first_written()) is not None:
+            replay.blame(
+                f"the parameter {self._name(written)} was modified by an inplace operation "
+                "between the forward and the backward, such as optimizer.step()"
+            )
+        if (today := self._flags_now()) == self.flags:
+            replay.watch(self._has_other_flags, functools.partial(self._set_flags, today))
+        else:
+            replay.undo(functools.partial(self._set_flags, today))
+            replay.changed("requires_grad")
+            self._set_flags(self.flags)
+        for place, then, counted in self.counters:
+            replay.note(*map(str, rewind_entries(place, place.read(), then, counted, replay)))
+        if self.writers:
+            self._guard(replay)
+
+    def _guard(self, replay: Replay) -> None:
+        may_wait = replay.is_trial and not is_capturing()
+        room, held = MAX_COPY_BYTES if replay.is_trial else FIRST_COPY_BYTES, []
+        for parameter in sorted(_parameters_under(self.writers), key=size_of):
+            if (parameter.is_cpu or may_wait) and (data := safely_readable(parameter)) is not None:
+                if (room := room - size_of(data)) < 0:
+                    break
+                held.append((parameter, data.data, bytes_of(data.data)))
+        if held:
+            replay.run_inside(functools.partial(self._run_guarded, held, replay.site))
+
+    def _run_guarded(
+        self, held: list[tuple[Tensor, Tensor, bytes]], site: Site, run: Action
+    ) -> None:
+        try:
+            run()
+        finally:
+            repeated = [each[0] for each in held if _put_back(*each)]
+        if repeated:
+            raise site.error(
+                f"the recompute wrote to the parameter {self._name(repeated[0])}",
+                "the function changes that parameter through .data (it has been put back)",
+                "update the parameter outside the region, or make it a buffer",
+            )
+
+    def _first_written(self) -> Tensor | None:
+        if (versions := list(map(version_of, self.parameters))) == self.versions:
+            return None
+        return next(compress(self.parameters, map(ne, versions, self.versions)))
+
+    def _flags_now(self) -> bytes:
+        return bytes(map(_requires_grad, self.forest.parameters))
+
+    def _has_other_flags(self) -> bool:
+        return self._flags_now() != self.flags
+
+    def _set_flags(self, flags: bytes) -> None:
+        for parameter, flag in zip(self.forest.parameters, flags, strict=True):
+            if parameter.requires_grad != flag:
+                parameter.requires_grad = bool(flag)
+
+    def _name(self, parameter: Tensor) -> str:
+        for tree in self.forest.trees:
+            for number in range(PARAMETERS, len(tree.flat.tables), 4):
+                for key, value in dict.items(tree.flat.tables[number]):
+                    if value is parameter:
+                        return tree.name(number, key)
+        return f"of shape {tuple(parameter.shape)}"
+
+
+def _tests(forest: Forest) -> _Tests:
+    """The calls that each run one block of a large forest share these, until a backward begins."""
+    tests = cast("_Tests | None", forest.shared.get(Parameters))
+    if tests is None:
+        tests = {id(p): watch_values(p) for p in forest.parameters if not p.requires_grad}
+        if len(forest.trees) > 1:
+            forest.shared[Parameters] = tests
+    return tests
+
+
+def _parameters_under(modules: Sequence[nn.Module]) -> Iterable[Tensor]:
+    tops = {id(module): module for module in modules}.values()
+    return {id(p): p for top in tops for p in nn.Module.parameters(top)}.values()
+
+
+def _put_back(parameter: Tensor, memory: Tensor, values: bytes) -> bool:
+    """Give a parameter the values that it had. Return whether it had others."""
+    with unobserved():
+        data = safely_readable(parameter)
+        # Sharding may have swapped its data, or freed it.
+        if data is None or data.shape != memory.shape or bytes_of(data.data) == values:
+            return False
+        if safely_readable(memory) is None:
+            return False
+        if data.data_ptr() != memory.data_ptr():
+            data.data = memory
+        if bytes_of(memory) != values:
+            memory.copy_(torch.frombuffer(bytearray(values), dtype=memory.dtype).view(memory.shape))
+    return True

@@ -1,0 +1,218 @@
+"""Random streams: torch's on every device in use, generators in reach, Python's and numpy's.
+
+``preserve_rng_state=False`` does not switch this off. Libraries pass it around dropout, and the
+gradients would be wrong.
+
+Python's and numpy's global streams may have moved because a loader thread drew from them, and
+rewinding would then make that thread repeat its numbers. So while other threads are alive, they are
+rewound only if the code in reach names them, or once a recompute has shown that it is needed.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+
+import torch
+
+from ..._base.errors import Obstacle, Site, warn_once
+from ..._base.lessons import Lessons
+from ..._base.tensors import is_capturing
+from ..._torch.devices import accelerator_module, accelerator_type
+from .. import exempt
+from ..generators import CPU_STREAM, GLOBAL_STREAMS, TORCH, Stream, same_state, stream_of
+from ..interface import Forward, Replay, State
+from ..walk import Reach
+from ..walk.names import uses_of
+from ..walk.tree import is_torchs
+
+_CALLS_FOLLOWED = 3  # in the search for code that draws
+_STATE_UNKNOWN = Obstacle(
+    "the accelerator was first used inside it, so its random state is unknown",
+    "move a tensor to the accelerator before the first checkpointed call",
+)
+_CAPTURE_REFUSES = Obstacle(
+    "this torch cannot read the random state while it captures a graph",
+    "pass preserve_rng_state=False if the function draws no random numbers, or use torch 2.14",
+)
+_sites_that_draw = Lessons[None]()
+
+
+def _set(stream: Stream, state: object) -> None:
+    # cuDNN seeds its RNN dropout anew after every write, even of the same state.
+    if stream is CPU_STREAM or not same_state(stream.read(), state):
+        stream.write(state)
+
+
+def _rewind(stream: Stream, state: object, was_drawn: bool, replay: Replay) -> None:
+    today = stream.read()
+    is_same, restore = same_state(today, state), functools.partial(_set, stream, today)
+    if is_same and not was_drawn:
+        replay.undo_if_failed(restore)
+        return
+    replay.undo(restore)
+    replay.occupy(stream.key)
+    if not is_same:
+        stream.write(state)
+
+
+@dataclass(eq=False)
+class TorchStreams(State):
+    """Always rewound: under ``fork_rng`` a region draws, and yet leaves them as they were."""
+
+    is_data = False
+
+    streams: list[Stream]
+    states: list[object]  # theirs, before the forward
+    drawn: Sequence[bool]  # whether the forward has moved each
+    is_news: bool  # whether the report should name them: torch rewinds them too, unless told not to
+    obstacle: Obstacle | None = None  # why the accelerator's state could not be read
+
+    @property
+    def resources(self) -> Sequence[Hashable]:  # type: ignore[override]
+        return [stream.key for stream in self.streams]
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        state = cls([CPU_STREAM], [CPU_STREAM.read()], (), not forward.preserve_rng_state)
+        if hasattr(module := accelerator_module(), "get_rng_state"):
+            state._add_accelerator(reach, forward, module)
+        state.drawn = [True] * len(state.streams)
+        return (state,)
+
+    def _add_accelerator(self, reach: Reach, forward: Forward, module: ModuleType) -> None:
+        if not _is_started(module):
+            self.obstacle = _STATE_UNKNOWN
+            return
+        streams = _device_streams(reach, module)
+        try:
+            self.states += [stream.read() for stream in streams]
+            self.streams += streams
+        except RuntimeError:
+            if not is_capturing():
+                raise
+            if forward.preserve_rng_state:
+                self.obstacle = _CAPTURE_REFUSES
+            else:
+                _warn_not_rewound(forward.site)
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        pairs = zip(self.streams, self.states, strict=True)
+        self.drawn = [not same_state(stream.read(), state) for stream, state in pairs]
+        if self.obstacle is _STATE_UNKNOWN and not _is_started(accelerator_module()):
+            return None
+        return self.obstacle
+
+    def rewind(self, replay: Replay) -> None:
+        for stream, state, was_drawn in zip(self.streams, self.states, self.drawn, strict=True):
+            _rewind(stream, state, was_drawn, replay)
+        if self.is_news and any(self.drawn):
+            replay.note(TORCH)
+
+
+def _is_started(module: ModuleType) -> bool:
+    return module.is_initialized() if hasattr(module, "is_initialized") else module.is_available()
+
+
+def _device_streams(reach: Reach, module: ModuleType) -> list[Stream]:
+    kind = str(accelerator_type())
+    devices = {found.tensor.device for found in reach.tensors.values()}
+    devices.update(device for found in reach.forests for device in found.forest.devices)
+    current = module.current_device() if hasattr(module, "current_device") else 0
+    devices.add(torch.device(kind, current))
+    return [
+        Stream(
+            TORCH,
+            device,
+            functools.partial(module.get_rng_state, device),
+            functools.partial(module.set_rng_state, device=device),
+        )
+        for device in devices
+        if device.type == kind
+    ]
+
+
+def _warn_not_rewound(site: Site) -> None:
+    message = (
+        f"{site}, cannot have its random stream rewound, because {_CAPTURE_REFUSES.cause}. If it "
+        "draws random numbers on the device, as dropout does, its gradients are wrong."
+    )
+    warn_once(site, _CAPTURE_REFUSES.cause, message)
+
+
+@dataclass(eq=False)
+class OtherStreams(State):
+    """Rewound only if they moved during the forward."""
+
+    is_data = False
+
+    pairs: list[tuple[Stream, object]]  # each stream with its state before the forward
+    functions: Sequence[FunctionType]  # the code in reach, until the forward ends
+    doubtful: Sequence[Stream] = ()  # those that another thread may have moved
+
+    @property
+    def resources(self) -> Sequence[Hashable]:  # type: ignore[override]
+        return [stream.key for stream, _ in self.pairs]
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        streams: Iterable[Stream] = GLOBAL_STREAMS
+        if reach.others or exempt.whole:
+            found = filter(None, (stream_of(value) for value, _, _ in reach.others))
+            unique = {stream.key: stream for stream in (*found, *streams)}
+            streams = [stream for key, stream in unique.items() if key not in exempt.whole]
+        return (cls([(stream, stream.read()) for stream in streams], reach.functions),)
+
+    def seal(self, forward: Forward) -> None:
+        functions, self.functions = self.functions, ()
+        self.pairs = [pair for pair in self.pairs if not same_state(pair[0].read(), pair[1])]
+        if self.pairs and forward.compares_values and threading.active_count() > 1:
+            self.doubtful = [
+                stream
+                for stream, _ in self.pairs
+                if stream in GLOBAL_STREAMS and not _is_named(stream, functions)
+            ]
+            for stream in self.doubtful:
+                forward.wrote(stream.name)
+
+    def rewind(self, replay: Replay) -> None:
+        is_known = replay.attempt.everything or replay.site in _sites_that_draw
+        for stream, state in self.pairs:
+            if is_known or stream not in self.doubtful:
+                _rewind(stream, state, True, replay)
+                replay.note(stream.name)
+            else:
+                replay.skip(functools.partial(_sites_that_draw.learn, replay.site))
+                replay.undo_if_failed(functools.partial(_set, stream, stream.read()))
+
+
+def _is_named(stream: Stream, functions: Iterable[FunctionType]) -> bool:
+    """Whether some code, or what it calls by a global name, names a global stream's functions."""
+    seen: set[FunctionType] = set()
+    for _ in range(_CALLS_FOLLOWED):
+        new = set(functions) - seen
+        seen |= new
+        values = [value for function in new for value in _named_by(function)]
+        if any(id(getattr(value, "__self__", None)) == stream.key for value in values):
+            return True
+        functions = [v for v in values if type(v) is FunctionType and _is_programs(v)]
+    return False
+
+
+def _named_by(function: FunctionType) -> Iterable[object]:
+    """The callables among a function's globals, or in modules, as ``np.random.rand``."""
+    uses = uses_of(function.__code__)
+    values = [function.__globals__.get(name) for name in uses.globals]
+    for _ in range(2):
+        modules = [vars(value) for value in values if type(value) is ModuleType]
+        values += [module[name] for module in modules for name in uses.names if name in module]
+    return [value for value in values if type(value).__name__.endswith(("function", "method"))]
+
+
+def _is_programs(function: FunctionType) -> bool:
+    package = str(function.__module__).partition(".")[0]
+    return not is_torchs(function) and package not in sys.stdlib_module_names

@@ -1,0 +1,96 @@
+"""The closure variables and the globals that a function reads, such as a loop's current layer.
+
+Only the binding is rewound. A variable that the region assigns itself is left alone, and so are the
+contents of the lists and dicts that these variables hold: people count recomputes with them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from types import CellType
+
+from torch import Tensor
+
+from ..._base.tensors import has_graph, owner_of, tensors_in
+from ..._torch.engine import sequence_number
+from ..entries import MISSING
+from ..interface import Forward, Replay, State
+from ..walk import Reach
+from ..walk.frozen import FrozenTensor, thaw
+from ..walk.reach import Variable
+
+_LONGEST_SEARCH = 64  # items of a list or a dict
+
+
+@dataclass(eq=False)
+class Variables(State):
+    bindings: list[tuple[Variable, object]]  # each with its value before the forward
+    lengths: dict[int, int]  # of the lists and dicts among those values, by id; until the seal
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        if not reach.variables:
+            return ()
+        assigned = {_key(variable) for variable in reach.variables if variable.is_assigned}
+        unique = {_key(variable): variable for variable in reach.variables}
+        bindings = [(each, _read(each)) for key, each in unique.items() if key not in assigned]
+        lengths = {id(v): len(v) for _, v in bindings if isinstance(v, (list, dict))}
+        return (cls(bindings, lengths),)
+
+    def seal(self, forward: Forward) -> None:
+        lengths, self.lengths = self.lengths, {}
+        self.bindings = [
+            (variable, FrozenTensor.held(value) if _has_graph(value) else value)  # type: ignore[arg-type]
+            for variable, value in self.bindings
+            if _read(variable) is value
+            and not (id(value) in lengths and _collects(value, lengths[id(value)], forward))  # type: ignore[arg-type]
+        ]
+
+    def rewind(self, replay: Replay) -> None:
+        for variable, frozen in self.bindings:
+            today = _read(variable)
+            if today is not frozen and today is not (then := thaw(frozen, today, replay, "")):
+                replay.undo(functools.partial(_write, variable, today))
+                kind = "closure variable" if isinstance(variable.home, CellType) else "global"
+                replay.changed(f"{kind} {variable.name!r}")
+                _write(variable, then)
+
+
+def _key(variable: Variable) -> tuple[int, str]:
+    return id(variable.home), variable.name
+
+
+def _has_graph(value: object) -> bool:
+    return isinstance(value, Tensor) and has_graph(value)
+
+
+def _collects(container: Sized, length: int, forward: Forward) -> bool:
+    """Holding a list of this region's results would close a cycle through the graph."""
+    if len(container) > _LONGEST_SEARCH:
+        return len(container) != length
+    nodes = (owner_of(tensor).grad_fn for tensor in tensors_in(container))
+    return any(node is not None and sequence_number(node) >= forward.first_node for node in nodes)
+
+
+def _read(variable: Variable) -> object:
+    if not isinstance(variable.home, CellType):
+        return variable.home.get(variable.name, MISSING)
+    try:
+        return variable.home.cell_contents
+    except ValueError:  # The variable was deleted.
+        return MISSING
+
+
+def _write(variable: Variable, value: object) -> None:
+    name, home, _ = variable
+    if isinstance(home, CellType):
+        if value is MISSING:
+            del home.cell_contents
+        else:
+            home.cell_contents = value
+    elif value is MISSING:
+        home.pop(name, None)
+    else:
+        home[name] = value

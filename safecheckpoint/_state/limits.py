@@ -1,0 +1,36 @@
+"""How far the walk goes, and how much is copied. ``docs/guarantees.md`` states these bounds."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+MAX_MODULES = 50_000  # in reach of one call
+MAX_ITEMS = 4096  # in one container
+MAX_VALUES = 50_000  # in all containers and objects together
+MAX_NESTING = 12  # of containers and functions
+# A longer list of tensors is data, such as a log, and its tensors are not watched one by one.
+MAX_OWNED_TENSORS = 256
+MAX_NAMED_TENSORS = 16  # the same, in a closure or a global
+# How many objects deep the walk goes. A module can point at a whole trainer, which is not its own.
+ARGUMENT_OBJECTS = 4
+ATTRIBUTE_OBJECTS = 1
+NAMED_OBJECTS = 2
+
+SMALL_BYTES = 64 * 2**10  # A tensor up to this size is copied in every call.
+FIRST_COPY_BYTES = 2**20  # Up to this size it is copied once, to learn whether the call writes it.
+MAX_COPY_BYTES = 64 * 2**20  # Up to this size it is copied once the call is known to write it.
+
+# The types of values that cannot change and hold nothing.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, slice, type, type(torch), type(len),
+     torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+)  # fmt: skip
+
+
+def size_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def is_small(tensor: Tensor) -> bool:
+    return size_of(tensor) <= SMALL_BYTES

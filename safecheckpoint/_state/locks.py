@@ -1,0 +1,111 @@
+"""Recomputes on several threads, which must not see each other's rewinding.
+
+Each recompute makes a claim. While it rewinds, the claim covers all that it might change. While it
+runs, the claim covers only what it did change, which is usually one device's random stream or
+nothing. A recompute waits for the claims of other threads that overlap with its own.
+
+Threads may also wait for each other inside a region, as at a barrier. So a claim is passed over
+once its thread has stood still for a while. The check then has the last word, where torch's
+checkpoint would have gone on in any case.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.0005
+# How long a thread may stand still in code that waits, and anywhere else, such as in a kernel.
+_PATIENCE_WHILE_WAITING = 0.1
+_PATIENCE = 10.0
+_WAITING_FILES = (threading.__file__, __file__)
+
+
+@dataclass(eq=False, slots=True)
+class Owner:
+    """One thread's work. The guard for nested backward calls can move it to another thread."""
+
+    thread: int = field(default_factory=threading.get_ident)  # where it is running now
+    is_recomputing: bool = False  # whether it is inside a checkpointed function's second run
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    owner: Owner  # whose claims never wait for each other
+    covers: Callable[[], set[Hashable]]  # asked only when another thread has a claim too
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.owner = Owner()
+
+
+this_thread = _Thread()
+_claims: dict[Claim, None] = {}
+_mutex = threading.Lock()
+
+
+def is_recomputing() -> bool:
+    """Whether this thread is running a checkpointed function again, for the backward.
+
+    Example::
+
+        if not safecheckpoint.is_recomputing():
+            metrics.append(h.norm().item())
+    """
+    return this_thread.owner.is_recomputing
+
+
+def carry_recomputing(function: Callable[[], T]) -> Callable[[], T]:
+    """Wrap a function that is to continue this thread's work, and its claims, on a new thread."""
+    owner = this_thread.owner
+
+    def carried() -> T:
+        waiting, this_thread.owner = owner.thread, owner
+        try:
+            owner.thread = threading.get_ident()
+            return function()
+        finally:
+            owner.thread = waiting
+
+    return carried
+
+
+def acquire(claim: Claim) -> None:
+    passed: set[Claim] = set()
+    while True:
+        with _mutex:
+            others = [c for c in list(_claims) if c.owner is not claim.owner and c not in passed]
+            wanted = claim.covers() if others else set()
+            blocker = next((c for c in others if not wanted.isdisjoint(c.covers())), None)
+            if blocker is None:
+                _claims[claim] = None
+                return
+        if not _outwait(blocker, wanted):
+            passed.add(blocker)
+
+
+def release(claim: Claim) -> None:
+    _claims.pop(claim, None)
+
+
+def _outwait(blocker: Claim, wanted: set[Hashable]) -> bool:
+    """Wait until a claim is out of the way. Give up, with False, if its thread stands still."""
+    place, since = None, time.monotonic()
+    while blocker in _claims and not wanted.isdisjoint(blocker.covers()):
+        time.sleep(_POLL_SECONDS)
+        if (frame := sys._current_frames().get(blocker.owner.thread)) is None:
+            return False  # The claim was inherited through a fork.
+        is_waiting = frame.f_code.co_filename in _WAITING_FILES
+        now = frame, 0 if is_waiting else frame.f_lasti
+        if now != place:
+            place, since = now, time.monotonic()
+        elif time.monotonic() - since > (_PATIENCE_WHILE_WAITING if is_waiting else _PATIENCE):
+            return False
+    return True

@@ -1,0 +1,107 @@
+"""All the state of one call: captured before its forward, sealed after it, rewound for a replay.
+
+Whatever happens during a replay, today's state comes back, also when Ctrl-C arrives meanwhile.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
+
+from torch import nn
+
+from .._base.errors import Obstacle
+from .._torch.engine import is_multithreading_enabled, set_multithreading_enabled
+from .._torch.modes import unobserved
+from . import locks
+from .interface import DATA, Action, Forward, Replay, State
+from .kinds import KINDS
+from .walk import Reach
+
+_TRIES_TO_UNDO = 3
+
+
+class Snapshot:
+    def __init__(self, reach: Reach, forward: Forward, only_data: bool = False) -> None:
+        """Call this unobserved, just before the forward."""
+        self._states: list[State] = []
+        for kind in KINDS:
+            if kind.is_data or not only_data:
+                self._states += kind.capture(reach, forward)
+        self._forests = [found.forest for found in reach.forests]
+        self._identities = reach.identities
+
+    def seal(self, forward: Forward) -> Obstacle | None:
+        """Call this unobserved, when the forward has ended. Returns why it cannot be replayed."""
+        obstacles = [state.seal(forward) for state in self._states]
+        return next(filter(None, obstacles), None)
+
+    def modules(self) -> Iterator[nn.Module]:
+        return chain.from_iterable([forest.modules for forest in self._forests])
+
+    def replay(self, replay: Replay, prepare: Callable[[], Action]) -> None:
+        """Rewind the state, run the recompute, and restore today's state.
+
+        ``prepare`` rewinds the function's own arguments, and returns what is to be run.
+        """
+        owner = locks.this_thread.owner
+        claim, was_recomputing = locks.Claim(owner, self._footprint), owner.is_recomputing
+        has_threads, undos = is_multithreading_enabled(), replay.undos
+        try:
+            locks.acquire(claim)
+            with unobserved():
+                for state in self._states:
+                    state.rewind(replay)
+                run = prepare()
+            self._narrow(claim, replay)
+            for wrapper in replay.wrappers:
+                run = functools.partial(wrapper, run)
+            owner.is_recomputing = True
+            run()
+        finally:
+            # Ctrl-C can arrive in any call, and on entering any function. So this loop is written
+            # out here, and takes up again where it was cut off.
+            owner.is_recomputing, interruption, tries, is_done = was_recomputing, None, 0, False
+            while not is_done:
+                try:
+                    set_multithreading_enabled(has_threads)
+                    with unobserved():
+                        if replay.restores_all:
+                            undos += [put_back for _, put_back in replay.watches]
+                        replay.watches, replay.wrappers = [], []
+                        while undos:
+                            undos[-1]()
+                            del undos[-1]
+                            tries = 0
+                    locks.release(claim)
+                    is_done = True
+                except BaseException as error:
+                    interruption, tries = interruption or error, tries + 1
+                    if tries >= _TRIES_TO_UNDO:  # It fails by itself, so go on with the others.
+                        del undos[-1:]
+                        tries = 0
+            if interruption is not None:
+                raise interruption
+
+    def put_back(self, replay: Replay) -> None:
+        """Rewind for good: nothing in ``replay`` is undone. Call this unobserved."""
+        for state in self._states:
+            state.rewind(replay)
+
+    def _narrow(self, claim: locks.Claim, replay: Replay) -> None:
+        occupied = replay.occupied
+        if DATA in occupied:
+            occupied = occupied - {DATA}
+            claim.covers = lambda: occupied | self._data()
+        else:
+            claim.covers = occupied.copy
+        if replay.occupied:
+            # A backward call inside the region must not wait for a thread that waits for our claim.
+            set_multithreading_enabled(False)
+
+    def _data(self) -> set[Hashable]:
+        return {*self._identities, *map(id, self.modules())}
+
+    def _footprint(self) -> set[Hashable]:
+        return self._data().union(*(state.resources for state in self._states))

@@ -1,0 +1,11 @@
+"""Finding what a checkpointed call can read and write.
+
+``walker.py`` does the walk, and ``reach.py`` describes its result. The walk knows no kind of state:
+each kind picks what it looks after from that result.
+"""
+
+from .forest import TooManyModules
+from .reach import Reach, Role
+from .walker import walk
+
+__all__ = ["Reach", "Role", "TooManyModules", "walk"]

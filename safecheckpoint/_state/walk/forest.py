@@ -1,0 +1,174 @@
+"""The record of all the modules under some roots, which the regions of a step share.
+
+A closure often reaches a whole model and runs one block of it. So a large forest is cut into one
+tree for each block, and a first tree for the modules between them. A call still checks the whole
+record twice, which is quick. The slower work is done only for the trees that it has used.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
+from types import FunctionType
+
+import torch
+from torch import Tensor, nn
+
+from ..._torch.modules import module_tables
+from .. import exempt
+from ..entries import Entries
+from ..limits import MAX_MODULES
+from .names import Names, follow
+from .tree import CHILDREN, PARAMETERS, Flat, Tree, is_torchs, selection
+
+Member = tuple[nn.Module, Names]
+
+_MODULES_IN_A_BLOCK = 40  # at most
+
+_recorded: weakref.WeakValueDictionary[object, Forest] = weakref.WeakValueDictionary()
+
+
+class TooManyModules(Exception):
+    pass
+
+
+class Forest:
+    def __init__(self, trees: list[Tree], earlier: Forest | None = None) -> None:
+        self.trees = trees
+        self.modules = [module for tree in trees for module, _ in tree.members]
+        self.flat = trees[0].flat if len(trees) == 1 else _joined([tree.flat for tree in trees])
+        self.parameters: list[Tensor] = [p for tree in trees for p in tree.parameters]
+        self.buffers: list[Tensor] = [b for tree in trees for b, _, _ in tree.buffers]
+        self.lazy: list[Tensor] = [tensor for tree in trees for tensor in tree.lazy]
+        # Where each tree's part of those lists begins, and where the last one's ends.
+        self.parameter_starts = [0, *accumulate(len(tree.parameters) for tree in trees)]
+        self.buffer_starts = [0, *accumulate(len(tree.buffers) for tree in trees)]
+        # The numbers of the trees that have anything for the walk to go on with.
+        self.deep_trees = [n for n, tree in enumerate(trees) if tree.deep or tree.unlisted]
+        # The code that runs when the modules are called, torch's own aside.
+        self.classes = list(dict.fromkeys(map(type, self.modules)))
+        self.methods: list[FunctionType] = earlier.methods if earlier else _methods(self.classes)
+        # What the kinds of state keep for all the calls that share this record, by kind.
+        self.shared: dict[type, object] = {} if earlier is None else earlier.shared
+
+    @classmethod
+    def of(cls, roots: Sequence[Member], is_used_whole: bool) -> Forest:
+        """The present record. It is the last one, if that is still held and still right."""
+        key = exempt.revision, is_used_whole, *[(id(root), names) for root, names in roots]
+        forest = _recorded.get(key)
+        if forest is not None and forest.flat.is_current() and forest._has_its_deep_keys():
+            return forest
+        renewed = None if forest is None else forest._renewed()
+        forest = _recorded[key] = renewed or cls(list(map(Tree, _cut(roots, is_used_whole))))
+        return forest
+
+    def _has_its_deep_keys(self) -> bool:
+        return all(map(_has_deep_keys, map(self.trees.__getitem__, self.deep_trees)))
+
+    def _renewed(self) -> Forest | None:
+        """Record only the trees that have changed, unless a module has other children by now."""
+        trees = []
+        for old in self.trees:
+            is_current = old.flat.is_current() and _has_deep_keys(old)
+            trees.append(old if is_current else Tree(old.members))
+            if not is_current and _child_ids(trees[-1]) != _child_ids(old):
+                return None
+        return Forest(trees, self)
+
+    @functools.cached_property
+    def module_ids(self) -> set[int]:
+        """Those of the modules that are recorded whole."""
+        members = chain.from_iterable(tree.members for tree in self.trees)
+        return {id(module) for module, names in members if names is None}
+
+    @functools.cached_property
+    def all_ids(self) -> set[int]:
+        return set(map(id, self.modules))
+
+    @functools.cached_property
+    def parameter_tables(self) -> list[Entries]:
+        return list(filter(None, self.flat.tables[PARAMETERS::4]))
+
+    @functools.cached_property
+    def devices(self) -> set[torch.device]:
+        return {tensor.device for tensor in (*self.parameters, *self.buffers)}
+
+    @functools.cached_property
+    def tree_of(self) -> dict[int, int]:
+        """The number of the tree of each parameter and small buffer, by the tensor's id."""
+        numbers: dict[int, int] = {}
+        for number, tree in enumerate(self.trees):
+            numbers.update(dict.fromkeys(map(id, tree.parameters), number))
+            numbers.update({id(buffer): number for buffer, _, _ in tree.buffers})
+        return numbers
+
+
+def _has_deep_keys(tree: Tree) -> bool:
+    return all(dict.__contains__(tree.flat.tables[number], key) for number, key in tree.deep)
+
+
+def _child_ids(tree: Tree) -> list[int]:
+    return [id(value) for value in tree.flat.values if isinstance(value, nn.Module)]
+
+
+def _joined(flats: list[Flat]) -> Flat:
+    joined = Flat()
+    for flat in flats:
+        joined.tables += flat.tables
+        joined.sizes += flat.sizes
+        joined.homes += flat.homes
+        joined.keys += flat.keys
+        joined.values += flat.values
+    return joined
+
+
+def _methods(classes: Iterable[type]) -> list[FunctionType]:
+    kinds = [k for k in classes if not k.__module__.startswith("torch.")]
+    found = chain.from_iterable(follow(kind, ("forward",))[1] for kind in kinds)
+    return [method for method in dict.fromkeys(found) if not is_torchs(method)]
+
+
+def _children(module: nn.Module, names: Names) -> Iterable[nn.Module | None]:
+    table = module_tables(module)[CHILDREN]
+    if not table:
+        return ()
+    if not isinstance(table, dict):  # It is a TorchScript module.
+        return module.children()
+    selects = selection(module, names)
+    return [child for key, child in dict.items(table) if selects is None or selects(key)]
+
+
+def _cut(roots: Sequence[Member], is_used_whole: bool) -> list[list[Member]]:
+    """Find the modules under the roots, and group them into trees."""
+    members, parents = list(roots), [-1] * len(roots)
+    seen = {id(None), *exempt.whole, *(id(root) for root, names in roots if names is None)}
+    for index, member in enumerate(members):
+        for child in _children(*member):
+            if id(child) not in seen and child is not None:
+                seen.add(id(child))
+                members.append((child, None))
+                parents.append(index)
+        if len(members) > MAX_MODULES:
+            raise TooManyModules
+    if is_used_whole or len(members) <= _MODULES_IN_A_BLOCK:
+        return [members]
+    sizes = [1] * len(members)
+    for index in range(len(members) - 1, len(roots) - 1, -1):
+        sizes[parents[index]] += sizes[index]
+    # Each block is known by the index of its top module, and the modules between them by -1.
+    groups: dict[int, list[Member]] = {-1: []}
+    tops: list[int] = []
+    for index, (member, parent) in enumerate(zip(members, parents, strict=True)):
+        top = tops[parent] if parent >= 0 else -1
+        tops.append(index if top < 0 and sizes[index] <= _MODULES_IN_A_BLOCK else top)
+        groups.setdefault(tops[-1], []).append(member)
+    # Only its weights can show that a block was used, so one without any always counts as used.
+    between, blocks = groups.pop(-1), []
+    for group in groups.values():
+        if any(module_tables(module)[PARAMETERS] for module, _ in group):
+            blocks.append(group)
+        else:
+            between += group
+    return [between, *blocks]

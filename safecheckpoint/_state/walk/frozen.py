@@ -1,0 +1,257 @@
+"""Values as they were when a call began, in a form that is safe to hold and can be put back.
+
+Holding the live objects would leak. A list that collects the region's outputs would close a cycle
+through the autograd graph, which the collector cannot see, and last step's loss would chain every
+step to the one before. So containers are held as copies, objects weakly, and tensors without their
+graph. *Thawing* rewinds the original in place if it is still there, and else builds a stand-in.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.tensors import has_graph, readable, tensors_in
+from ..._torch.tensors import is_wrapper
+from ..entries import (
+    COLLECTIONS,
+    MAPPINGS,
+    MISSING,
+    WHOLE,
+    Attributes,
+    Contents,
+    Entries,
+    Items,
+    Selection,
+    Written,
+    rewind_entries,
+    same_items,
+)
+from ..interface import Replay
+from ..limits import ARGUMENT_OBJECTS
+
+# Nothing is lost by making one of these anew, so they need no handle on their original.
+_REBUILT = frozenset({*MAPPINGS, *COLLECTIONS, collections.defaultdict})
+
+
+class Frozen:
+    def thaw(self, current: object, replay: Replay, name: str) -> object:
+        """The recorded value. ``current`` is whatever stands in its place today."""
+        raise NotImplementedError
+
+
+def thaw(value: object, current: object, replay: Replay, name: str) -> object:
+    if not isinstance(value, Frozen):
+        return value
+    if id(value) not in replay.thawed:
+        replay.thawed[id(value)] = value.thaw(current, replay, name)
+    return replay.thawed[id(value)]
+
+
+def _thaw_items(
+    values: Iterable[object], currents: Iterable[object], replay: Replay, name: str
+) -> list[object]:
+    # Items move, so each one's original is found by identity and not by position.
+    live = {id(item): item for item in currents}
+    return [
+        thaw(value, live.get(getattr(value, "identity", 0), MISSING), replay, name)
+        if isinstance(value, Frozen)
+        else value
+        for value in values
+    ]
+
+
+@dataclass(eq=False)
+class FrozenTensor(Frozen):
+    """A tensor without its graph. A stand-in has its class and its attributes."""
+
+    fetch: Callable[[], Tensor]  # brings back the data
+    kind: type[Tensor]  # the original's class
+    requires_grad: bool  # the original's flag
+    is_leaf: bool  # whether the stand-in is to be a leaf, as autocast caches only those
+    attributes: dict[str, object]  # the original's own
+    # Gives the original, which is used instead of a stand-in for as long as it lives.
+    original: Callable[[], Tensor | None] | None = None
+    is_packed: bool = False  # whether ``fetch`` calls the user's unpack hook
+
+    @classmethod
+    def of(cls, tensor: Tensor, fetch: Callable[[], Tensor]) -> FrozenTensor:
+        attributes = {} if is_wrapper(tensor) else vars(tensor).copy()
+        return cls(fetch, type(tensor), tensor.requires_grad, not has_graph(tensor), attributes)
+
+    @classmethod
+    def held(cls, tensor: Tensor) -> FrozenTensor:
+        data = tensor.detach() if has_graph(tensor) else tensor
+        frozen = cls.of(tensor, lambda: data)
+        frozen.original = weakref.ref(tensor)
+        return frozen
+
+    def let_go(self, replacement: Callable[[], Tensor]) -> None:
+        """Stop holding the data. Once the original has died, the replacement stands in for it."""
+        original = self.original
+        self.fetch = replacement
+        self.original = lambda: (
+            replacement() if (tensor := original and original()) is None else tensor
+        )
+
+    def thaw(self, current: object, replay: Replay, name: str) -> Tensor:
+        # An offloader counts on one unpack for each pack, however many attempts there are.
+        if self.is_packed and id(self) not in replay.unpacked:
+            replay.unpacked[id(self)] = self.fetch()
+        if self.original is not None and (original := self.original()) is not None:
+            return original
+        return self.stand_in(replay.unpacked[id(self)] if self.is_packed else self.fetch())
+
+    def stand_in(self, data: Tensor) -> Tensor:
+        tensor = data.detach()
+        if type(tensor) is not self.kind:
+            tensor = tensor.as_subclass(self.kind)
+        tensor.requires_grad_(self.requires_grad)
+        if not self.is_leaf and type(tensor) is Tensor and readable(tensor) is not None:
+            with torch.enable_grad():
+                tensor = tensor.view_as(tensor)
+        vars(tensor).update(self.attributes)
+        return tensor
+
+
+@dataclass(eq=False)
+class FrozenTuple(Frozen):
+    identity: int  # of the original, to find it in a list
+    kind: type  # tuple, or a named tuple
+    items: list[object]  # frozen
+
+    def thaw(self, current: object, replay: Replay, name: str) -> object:
+        today = cast(tuple[object, ...], current) if type(current) is self.kind else ()
+        items = _thaw_items(self.items, today, replay, name)
+        if same_items(items, today):
+            return today
+        try:
+            return tuple.__new__(self.kind, items)
+        except TypeError:  # It is a result tuple that is defined in C.
+            return self.kind(items)
+
+
+@dataclass(eq=False)
+class FrozenCall(Frozen):
+    """A function with its arguments: the checkpointed call itself, or a ``partial``."""
+
+    function: object  # frozen
+    args: list[object]  # frozen
+    kwargs: dict[str, object]  # frozen
+
+    def thaw(self, current: object, replay: Replay, name: str) -> functools.partial[object]:
+        function = cast(Callable[..., object], thaw(self.function, MISSING, replay, "function"))
+        args = [thaw(value, MISSING, replay, "argument") for value in self.args]
+        kwargs = {key: thaw(value, MISSING, replay, key) for key, value in self.kwargs.items()}
+        return functools.partial(function, *args, **kwargs)
+
+
+@dataclass(eq=False)
+class FrozenMethod(Frozen):
+    method: MethodType  # bound, so it holds its object
+    owner: Frozen  # that object, which is rewound with it
+
+    def thaw(self, current: object, replay: Replay, name: str) -> MethodType:
+        thaw(self.owner, self.method.__self__, replay, name)
+        return self.method
+
+
+@dataclass(eq=False)
+class FrozenEntries:
+    """The items of a container, or the attributes of an object."""
+
+    place: type[Items | Attributes]  # reads and writes them
+    selects: Selection  # which of them are recorded
+    values: Entries  # frozen
+    written: Written = field(default_factory=dict)  # those that the forward wrote
+
+    def thaw_into(self, target: object, is_live: bool, replay: Replay, name: str) -> None:
+        place = self.place(target, self.selects)
+        today, then = place.read(), self.values.copy()
+        for key, value in then.items():
+            if isinstance(value, Frozen):
+                then[key] = thaw(value, today.get(key, MISSING), replay, name)
+            elif type(value) is Contents:
+                then[key] = Contents(_thaw_items(value, cast(Contents, today[WHOLE]), replay, name))
+        if not is_live:
+            place.write(then)
+            replay.note(*([name] if self.written else []))
+        elif keys := rewind_entries(place, today, then, self.written, replay):
+            replay.changed(*([name] if self.place is Items else [f"{name}.{key}" for key in keys]))
+
+
+@dataclass(eq=False)
+class FrozenObject(Frozen):
+    """A mutable container or a plain object."""
+
+    identity: int  # of the original
+    kind: type  # its class
+    blank: Callable[[], object]  # makes an empty stand-in
+    original: Callable[[], object] | None  # None for a plain list or dict
+    items: FrozenEntries | None = None  # if it is a container
+    attributes: FrozenEntries | None = None  # unless it is a plain list or dict
+
+    @classmethod
+    def of(cls, value: object) -> FrozenObject:
+        kind = type(value)
+        frozen = cls(id(value), kind, kind, None)
+        if type(value) is collections.defaultdict:
+            frozen.blank = functools.partial(collections.defaultdict, value.default_factory)
+        elif type(value) is collections.deque:
+            frozen.blank = functools.partial(collections.deque, maxlen=value.maxlen)
+        elif kind not in _REBUILT:
+            frozen.blank = functools.partial(object.__new__, kind)
+            frozen.original = weakref.ref(value) if _can_stand_in(kind) else lambda: value
+        return frozen
+
+    def thaw(self, current: object, replay: Replay, name: str) -> object:
+        if self.original is not None:
+            live = self.original()
+        else:
+            # A list or a dict cannot be held weakly. Should another have taken its address,
+            # rewinding that one for the length of the recompute does no harm.
+            live = current if id(current) == self.identity and type(current) is self.kind else None
+        target = replay.thawed[id(self)] = self.blank() if live is None else live
+        if self.items is not None:
+            self.items.thaw_into(target, live is not None, replay, name)
+        if self.attributes is not None:
+            self.attributes.thaw_into(target, live is not None, replay, self.kind.__name__)
+        return target
+
+
+def _can_stand_in(kind: type) -> bool:
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return is_plain and bool(kind.__weakrefoffset__)
+
+
+def without_graphs(value: object, levels: int = ARGUMENT_OBJECTS) -> object:
+    """A value that the forward has replaced, or a copy of it if it holds a graph.
+
+    The walk holds some objects as they are, such as a ``Distribution``. Once replaced, they are
+    held by us alone, and their graph leads to the step before, which holds its own, and so on.
+    """
+    if isinstance(value, Tensor):
+        if not has_graph(value):
+            return value
+        return FrozenTensor.of(value, value.detach).stand_in(value)
+    if isinstance(value, (Frozen, nn.Module)) or not levels:
+        return value
+    if not any(map(has_graph, tensors_in(value))):
+        return value
+    if type(value) is dict:
+        return {key: without_graphs(item, levels - 1) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple or type(value) is Contents:
+        return type(value)([without_graphs(item, levels - 1) for item in value])
+    if not _can_stand_in(type(value)):
+        return value
+    stand_in, attributes = object.__new__(type(value)), Attributes(value).read()
+    Attributes(stand_in).write({k: without_graphs(v, levels - 1) for k, v in attributes.items()})
+    return stand_in

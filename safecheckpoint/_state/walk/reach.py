@@ -1,0 +1,102 @@
+"""What one walk has found. It holds the live objects, so it lasts only until the forward ends."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from types import CellType, FunctionType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..._base.tensors import has_graph
+from ..entries import Entries
+from .forest import Forest
+from .frozen import FrozenCall, FrozenEntries, FrozenTensor
+
+
+class Role(enum.Enum):
+    """How the call comes by a value."""
+
+    POSITIONAL = enum.auto()  # It is a positional argument.
+    PASSED = enum.auto()  # It is a keyword argument, or lies in a container that is an argument.
+    OWNED = enum.auto()  # It is an attribute of a module or of an object.
+    NAMED = enum.auto()  # It is in a closure or a global.
+
+
+@dataclass(eq=False, slots=True)
+class FoundTensor:
+    """A tensor that is not in a forest's flat record."""
+
+    tensor: Tensor
+    name: str  # for messages
+    role: Role  # the first in which it was found
+    frozen: FrozenTensor | None = None  # its frozen form, if it is not held as it is
+    is_owned: bool = False  # whether it is an attribute, perhaps as well as an argument
+    is_named: bool = False  # whether a closure or a global has it, perhaps as well
+
+    @property
+    def is_argument(self) -> bool:
+        return self.role is Role.POSITIONAL or self.role is Role.PASSED
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether the recompute gets a new tensor in place of this argument."""
+        return self.frozen is not None and self.frozen.original is None
+
+
+class FoundForest(NamedTuple):
+    forest: Forest
+    live: dict[int, list[object]]  # the deep values of each tree that has any, by its number
+    frozen: dict[int, list[object]]  # the same, frozen
+
+
+class FoundEntries(NamedTuple):
+    """The items of a container or the attributes of an object, which the walk has frozen."""
+
+    owner: object  # the live container or object
+    name: str  # for messages
+    before: Entries  # the live values
+    frozen: FrozenEntries
+
+
+class Variable(NamedTuple):
+    """A closure variable or a global that the call's code reads."""
+
+    name: str
+    home: CellType | dict[str, object]  # its cell, or its module's globals
+    is_assigned: bool  # whether the code that reads it also assigns it
+
+
+@dataclass(frozen=True, slots=True)
+class Reach:
+    call: FrozenCall  # the function and its arguments
+    forests: Sequence[FoundForest]  # the modules, with their parameters and small buffers
+    tensors: Mapping[int, FoundTensor]  # all other tensors, by id
+    entries: Sequence[FoundEntries]  # the containers and objects that the call owns
+    oversized: Sequence[Sized]  # containers that it owns, and that were too long to freeze
+    variables: Sequence[Variable]
+    functions: Sequence[FunctionType]  # the code that it is known to run, torch's own aside
+    # What the walk does not look into, such as generators and arrays; with a name and a role.
+    others: Sequence[tuple[object, str, Role]]
+
+    def lasting_ids(self) -> frozenset[int]:
+        """The ids of the buffers and arguments that the recompute will meet as the same objects."""
+        ids = frozenset(
+            key
+            for key, found in self.tensors.items()
+            if not found.is_replaced and (found.is_argument or not has_graph(found.tensor))
+        )
+        return ids.union(*(map(id, found.forest.buffers) for found in self.forests))
+
+    def unpacks(self) -> list[Callable[[], Tensor]]:
+        """The calls that bring back the arguments which went through saved-tensor hooks."""
+        frozen = (found.frozen for found in self.tensors.values())
+        return [each.fetch for each in frozen if each is not None and each.is_packed]
+
+    @property
+    def identities(self) -> tuple[int, ...]:
+        """The ids of the things that a recompute may rewind, modules aside."""
+        owners = [id(found.owner) for found in self.entries]
+        return *self.tensors, *owners, *[id(variable.home) for variable in self.variables]

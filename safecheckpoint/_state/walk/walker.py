@@ -1,0 +1,380 @@
+"""The walk from a function and its arguments to all that they lead to.
+
+What the call owns (arguments, the attributes of modules, a method's object) is *frozen*, so that it
+can be rewound. What it merely names (its closure and its globals) is only *searched* for modules,
+tensors and the like. Nothing that is found is asked to do anything: see ``entries.py``.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import cast
+
+from torch import Tensor, nn
+
+from ..._base.tensors import has_graph
+from ..._torch.hooks import save_through_hooks
+from ..._torch.tensors import is_parameter
+from .. import exempt, limits
+from ..entries import COLLECTIONS, MAPPINGS, WHOLE, Attributes, Contents, Items
+from ..limits import ATOMS
+from .forest import Forest
+from .frozen import (
+    Frozen,
+    FrozenCall,
+    FrozenEntries,
+    FrozenMethod,
+    FrozenObject,
+    FrozenTensor,
+    FrozenTuple,
+)
+from .names import NOTHING, Names, follow, taken_from_self, union, uses_of
+from .reach import FoundEntries, FoundForest, FoundTensor, Reach, Role, Variable
+from .tree import is_torchs, selection
+
+_CONTAINERS = (*MAPPINGS, *COLLECTIONS)
+# torch's objects (FSDP's state, process groups) and the standard library's (loggers, queues) keep
+# books of their own, which rewinding would corrupt.
+_FOREIGN = {"torch", "safecheckpoint", *sys.stdlib_module_names} - {
+    "abc", "argparse", "builtins", "collections", "contextlib", "types", "typing",
+}  # fmt: skip
+_PACKAGE = __name__.partition(".")[0]
+_POSITIONAL, _PASSED, _OWNED, _NAMED = Role
+
+
+def walk(
+    function: object,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    packs_arguments: bool = False,
+    detaches_arguments: bool = False,
+) -> Reach:
+    """Find and freeze what a call can reach. Call this unobserved.
+
+    Args:
+        packs_arguments: send the arguments through the saved-tensor hooks that are active.
+        detaches_arguments: give the recompute new leaves in place of differentiable arguments.
+    """
+    walker = _Walker(packs_arguments, detaches_arguments)
+    call = walker.freeze_call(function, args, kwargs, _POSITIONAL, 0)
+    walker.record_modules()
+    return Reach(
+        call, walker.forests, walker.tensors, walker.entries, walker.oversized, walker.variables,
+        walker.functions, walker.others,
+    )  # fmt: skip
+
+
+class _Walker:
+    def __init__(self, packs_arguments: bool, detaches_arguments: bool) -> None:
+        self.packs_arguments, self.detaches_arguments = packs_arguments, detaches_arguments
+        # The parts of the result. ``Reach`` describes them.
+        self.forests: list[FoundForest] = []
+        self.tensors: dict[int, FoundTensor] = {}
+        self.entries: list[FoundEntries] = []
+        self.oversized: list[Sized] = []
+        self.variables: list[Variable] = []
+        self.functions: list[FunctionType] = []
+        self.others: list[tuple[object, str, Role]] = []
+        # By id: the frozen forms, and the attributes that have been frozen or searched so far.
+        self.frozen: dict[int, object] = {}
+        self.frozen_names: dict[int, Names] = {}
+        self.searched: dict[int, Names] = {}
+        # Modules that have yet to be recorded, by id, and the one that is the function itself.
+        self.roots: dict[int, tuple[nn.Module, Names]] = {}
+        self.called: nn.Module | None = None
+        self.room = limits.MAX_VALUES
+
+    def record_modules(self) -> None:
+        while self.roots:  # Their attributes can lead to more modules.
+            roots, self.roots = self.roots, {}
+            for known, _, _ in self.forests:
+                roots = {key: root for key, root in roots.items() if key not in known.module_ids}
+            if not roots:
+                return
+            is_used_whole = len(roots) == 1 and id(self.called) in roots
+            forest = Forest.of(list(roots.values()), is_used_whole)
+            found = FoundForest(forest, {}, {})
+            self.forests.append(found)
+            for number in forest.deep_trees:
+                tree = forest.trees[number]
+                found.live[number] = values = tree.deep_values()
+                found.frozen[number] = [
+                    self.freeze(value, tree.name(*place), _OWNED, limits.ATTRIBUTE_OBJECTS, 0)
+                    for value, place in zip(values, tree.deep, strict=True)
+                ]
+                for tensor in tree.unlisted:
+                    self.freeze(tensor, "a TorchScript module's tensor", _OWNED, 0, 0)
+            for method in forest.methods:
+                self.search(method, "a method", limits.NAMED_OBJECTS, 0)
+
+    def freeze_call(
+        self,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        role: Role,
+        level: int,
+    ) -> FrozenCall:
+        freeze, objects = self.freeze, limits.ARGUMENT_OBJECTS
+        # Arguments go first: a value that is also named by the closure still counts as theirs.
+        frozen_args = [
+            freeze(value, f"argument {number}", role, objects, level)
+            for number, value in enumerate(args, 1)
+        ]
+        frozen_kwargs = {
+            key: freeze(value, f"argument {key!r}", _PASSED, objects, level)
+            for key, value in kwargs.items()
+        }
+        if isinstance(function, nn.Module):
+            self.called = function
+        frozen_function = freeze(function, "the function", _PASSED, objects, level)
+        return FrozenCall(frozen_function, frozen_args, frozen_kwargs)
+
+    def freeze(
+        self, value: object, name: str, role: Role, objects: int, level: int, names: Names = None
+    ) -> object:
+        """Return the value itself if it can be held as it is, and else its Frozen form.
+
+        ``objects`` is how many objects deep to go on, and ``names`` the attributes that count.
+        """
+        kind, key = type(value), id(value)
+        if kind in ATOMS or key in exempt.whole:
+            return value
+        if issubclass(kind, Tensor):
+            return self.freeze_tensor(cast(Tensor, value), name, role)
+        if issubclass(kind, nn.Module) or kind is FunctionType or level > limits.MAX_NESTING:
+            self.search(value, name, limits.NAMED_OBJECTS, level, names)
+            return value
+        # An object that was frozen in part may be needed again, with more of its attributes.
+        if key in self.frozen and self.frozen_names.get(key) is None:
+            return self.frozen[key]
+        role = _PASSED if role is _POSITIONAL else role
+        frozen = value
+        if type(value) is functools.partial and role is _PASSED:
+            frozen = self.freeze_call(value.func, value.args, value.keywords, role, level + 1)
+        elif type(value) is MethodType:
+            taken = taken_from_self(value.__func__)
+            if isinstance(value.__self__, nn.Module) and value.__func__ in _calls(value.__self__):
+                self.called = value.__self__
+            owner = self.freeze(value.__self__, name, _OWNED, objects, level + 1, taken)
+            self.search(value.__func__, name, limits.NAMED_OBJECTS, level + 1)
+            frozen = FrozenMethod(value, owner) if isinstance(owner, Frozen) else value
+        elif issubclass(kind, tuple):
+            if self.fits(items := cast(tuple[object, ...], value)):
+                parts = self.freeze_all(items, name, role, objects, level + 1)
+                if any(isinstance(part, Frozen) for part in parts):
+                    frozen = FrozenTuple(key, kind, parts)
+        elif issubclass(kind, _CONTAINERS) and not self.fits(cast(Sized, value)):
+            self.oversized.append(cast(Sized, value))
+        elif issubclass(kind, _CONTAINERS) or key in self.frozen or (objects and is_plain(kind)):
+            frozen = self.freeze_object(value, name, role, objects, level + 1, names)
+        elif issubclass(kind, functools.partial):
+            self.search(value, name, 0, level)
+        else:
+            self.others.append((value, name, role))
+        self.frozen[key] = frozen
+        return frozen
+
+    def freeze_all(
+        self, values: Iterable[object], name: str, role: Role, objects: int, level: int
+    ) -> list[object]:
+        values = list(values)
+        passed = _passed_over(values, limits.MAX_OWNED_TENSORS)
+        if passed.issuperset(map(type, values)):
+            return values
+        freeze = self.freeze
+        return [v if type(v) in passed else freeze(v, name, role, objects, level) for v in values]
+
+    def freeze_tensor(self, tensor: Tensor, name: str, role: Role) -> object:
+        if tensor.is_inference():  # It cannot be saved, and cannot change.
+            return tensor
+        found = self.tensors.get(id(tensor))
+        if found is None or found.role is _NAMED:
+            is_named = found is not None
+            found = self.tensors[id(tensor)] = FoundTensor(tensor, name, role, is_named=is_named)
+            if role is not _OWNED:
+                found.frozen = self.freeze_argument(tensor, role)
+            elif has_graph(tensor) or (type(tensor) is Tensor and not limits.is_small(tensor)):
+                found.frozen = FrozenTensor.held(tensor)
+        found.is_owned |= role is _OWNED
+        return found.frozen or tensor
+
+    def freeze_argument(self, tensor: Tensor, role: Role) -> FrozenTensor | None:
+        # A mask that every layer gets by keyword would be offloaded once for each of them.
+        packs = self.packs_arguments and (role is _POSITIONAL or tensor.requires_grad)
+        detaches = self.detaches_arguments and tensor.requires_grad
+        if not (packs or detaches) or is_parameter(tensor):
+            return None
+        fetch = save_through_hooks(tensor) if packs else tensor.detach().detach
+        frozen = FrozenTensor.of(tensor, fetch)
+        frozen.is_packed, frozen.is_leaf = packs, frozen.is_leaf or detaches
+        return frozen
+
+    def freeze_object(
+        self, value: object, name: str, role: Role, objects: int, level: int, names: Names
+    ) -> FrozenObject:
+        kind, key = type(value), id(value)
+        is_container = issubclass(kind, _CONTAINERS)
+        frozen = cast(FrozenObject, self.frozen.get(key) or FrozenObject.of(value))
+        if names is not None:
+            names = None if is_container else self.follow(value, names, level)
+        if key in self.frozen:
+            names = union(names, self.frozen_names[key])
+            if names == self.frozen_names[key]:
+                return frozen
+        self.frozen[key], self.frozen_names[key] = frozen, names
+        if is_container:
+            before = Items(value, selects := selection(value, None)).read()
+            if type(contents := before.get(WHOLE)) is Contents:
+                values = [Contents(self.freeze_all(contents, name, role, objects, level))]
+            else:
+                values = self.freeze_all(before.values(), name, role, objects, level)  # type: ignore[assignment]
+            frozen.items = FrozenEntries(Items, selects, dict(zip(before, values, strict=True)))
+            self.entries.append(FoundEntries(value, name, before, frozen.items))
+        if frozen.original is not None:
+            # A dataclass is a container of arguments. Any other object has state of its own.
+            if not (is_container or hasattr(kind, "__dataclass_fields__")):
+                role = _OWNED
+            self.freeze_attributes(value, frozen, role, objects, level, names)
+            if callable(value) and names is None:
+                self.search(kind.__call__, name, limits.NAMED_OBJECTS, level)
+        return frozen
+
+    def freeze_attributes(
+        self,
+        value: object,
+        frozen: FrozenObject,
+        role: Role,
+        objects: int,
+        level: int,
+        names: Names,
+    ) -> None:
+        before = Attributes(value, selects := selection(value, names)).read()
+        attributes = frozen.attributes = FrozenEntries(Attributes, selects, before.copy())
+        self.entries.append(FoundEntries(value, frozen.kind.__name__, before, attributes))
+        self.room -= len(before)
+        objects = max(objects - 1, 0) if self.room > 0 else 0
+        for key, item in before.items():
+            if type(item) not in ATOMS:
+                name = f"{frozen.kind.__name__}.{key}"
+                attributes.values[key] = self.freeze(item, name, role, objects, level)
+
+    def fits(self, container: Sized) -> bool:
+        if len(container) > min(limits.MAX_ITEMS, self.room):
+            return False
+        self.room -= len(container)
+        return True
+
+    def follow(self, value: object, names: frozenset[str], level: int) -> Names:
+        """The attributes that these lead to. The methods on the way are searched too."""
+        found, methods = follow(type(value), names)
+        for method in methods:
+            self.search(method, "a method", limits.NAMED_OBJECTS, level + 1)
+        return found
+
+    def search(
+        self, value: object, name: str, objects: int, level: int, names: Names = None
+    ) -> None:
+        """Look through a value that the call names but does not own."""
+        kind, key = type(value), id(value)
+        if kind in ATOMS or level > limits.MAX_NESTING or key in exempt.whole:
+            return
+        if key in self.searched:
+            names = union(names, self.searched[key])
+            if names == self.searched[key]:
+                return
+        self.searched[key] = None
+        children: Iterable[object] = ()
+        if issubclass(kind, nn.Module):
+            if names is not None:
+                self.searched[key] = names
+                names = self.follow(value, names, level)
+            if key in self.roots:
+                names = union(names, self.roots[key][1])
+            self.roots[key] = cast(nn.Module, value), names
+        elif issubclass(kind, Tensor):
+            if not (tensor := cast(Tensor, value)).is_inference():
+                self.tensors.setdefault(key, FoundTensor(tensor, name, _NAMED)).is_named = True
+        elif type(value) is FunctionType:
+            self.search_function(value, objects, level + 1)
+        elif type(value) is MethodType:
+            self.search(value.__self__, name, objects, level + 1, taken_from_self(value.__func__))
+            children = (value.__func__,)
+        elif issubclass(kind, functools.partial):
+            partial = cast("functools.partial[object]", value)
+            children = (partial.func, *partial.args, *partial.keywords.values())
+        elif issubclass(kind, (tuple, *_CONTAINERS)):
+            if self.fits(cast(Sized, value)):
+                items = list(_items_of(value))
+                passed = _passed_over(items, limits.MAX_NAMED_TENSORS)
+                children = [item for item in items if type(item) not in passed]
+        elif objects and is_plain(kind):
+            if names is not None:
+                self.searched[key] = names
+                names = self.follow(value, names, level)
+            if self.fits(attributes := Attributes(value, selection(value, names)).read()):
+                children, objects = attributes.values(), objects - 1
+        elif key not in self.frozen:
+            self.others.append((value, name, _NAMED))
+        for child in children:
+            self.search(child, name, objects, level + 1)
+
+    def search_function(self, function: FunctionType, objects: int, level: int) -> None:
+        namespace, code = function.__globals__, function.__code__
+        # The globals of torch and of this package are no part of the user's state.
+        is_users = (
+            not is_torchs(function) and namespace.get("__name__", "").split(".")[0] != _PACKAGE
+        )
+        if not is_users and not function.__closure__:
+            return
+        uses = uses_of(code)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                value = cell.cell_contents
+            except ValueError:  # It is not assigned yet.
+                continue
+            if name != "__class__":
+                self.variables.append(Variable(name, cell, name in uses.assigned))
+                self.search(value, name, objects, level, uses.attributes.get(name, NOTHING))
+        if not is_users:
+            return
+        self.functions.append(function)
+        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self.search(value, "a default argument", objects, level)
+        for name in uses.globals:
+            if name not in namespace or type(value := namespace[name]) is type(sys):
+                continue
+            self.variables.append(Variable(name, namespace, name in uses.assigned))
+            # Following imported functions would lead through whole libraries.
+            if type(value) is not FunctionType or value.__globals__ is namespace:
+                self.search(value, name, objects, level, uses.attributes[name])
+            elif hasattr(value, "__wrapped__"):
+                self.search(value, name, 0, level)
+
+
+def _calls(module: nn.Module) -> tuple[object, ...]:
+    """The methods that run a whole module."""
+    return nn.Module.__call__, type(module).__call__, getattr(type(module), "forward", None)
+
+
+def _items_of(container: object) -> Iterable[object]:
+    if isinstance(container, tuple):
+        return tuple.__iter__(container)
+    entries = Items(container, selection(container, None)).read()
+    return contents if type(contents := entries.get(WHOLE)) is Contents else entries.values()
+
+
+def _passed_over(values: list[object], most_tensors: int) -> frozenset[type]:
+    """The types among some values that the walk need not visit."""
+    return ATOMS if len(values) <= most_tensors else ATOMS | {Tensor, nn.Parameter}
+
+
+def is_plain(kind: type) -> bool:
+    """Whether all of an object's state is in its attributes, and is the program's own."""
+    if kind.__new__ is not object.__new__ and not issubclass(kind, SimpleNamespace):
+        return False
+    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1])
+    return kind.__module__ != "builtins" and _FOREIGN.isdisjoint(packages)

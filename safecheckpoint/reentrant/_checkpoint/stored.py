@@ -1,0 +1,85 @@
+"""Finding the results that a function stores instead of returning, such as an auxiliary loss.
+
+Each tensor in the function's reach is known by its *place*: the path of attributes, keys and
+positions that leads to it. The recompute stores its counterpart in the same place. Positions count
+from the end of a list, because a list in a closure is not rewound, and grows again.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from types import FunctionType, MethodType
+
+from torch import Tensor, nn
+
+from ..._state.entries import Attributes
+from ..._state.limits import ATOMS, MAX_NESTING, MAX_VALUES
+from ..._state.walk.names import uses_of
+from ..._state.walk.tree import is_torchs
+from ..._state.walk.walker import is_plain
+from ..._torch.modules import MODULE_INTERNALS, forward_hooks, forward_pre_hooks, module_tables
+
+_NEWEST_ITEMS = 256  # of a long list
+
+
+def tensors_by_place(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[object, Tensor]:
+    # A partial is taken apart, as one that the recompute is given has been.
+    call = functools.partial(function, *args, **kwargs)
+    found: dict[object, Tensor] = {}
+    queue: collections.deque[tuple[tuple[Hashable, ...], object]] = collections.deque([((), call)])
+    seen: dict[int, object] = {}
+    while queue and len(seen) < MAX_VALUES:
+        place, value = queue.popleft()
+        if isinstance(value, Tensor):
+            found[place] = value
+        elif id(value) not in seen and len(place) < 2 * MAX_NESTING:
+            seen[id(value)] = value
+            queue += [((*place, key), v) for key, v in _parts(value) if type(v) not in ATOMS]
+    return found
+
+
+def _parts(value: object) -> Iterable[tuple[Hashable, object]]:
+    if isinstance(value, nn.Module):
+        return _parts_of_module(value)
+    if isinstance(value, (tuple, list, collections.deque)):
+        return zip(range(-1, -_NEWEST_ITEMS, -1), reversed(value), strict=False)
+    if isinstance(value, dict):
+        return list(dict.items(value))
+    if isinstance(value, FunctionType):
+        return _parts_of_function(value)
+    if isinstance(value, MethodType):
+        return [("__self__", value.__self__), ("__func__", value.__func__)]
+    if isinstance(value, functools.partial):
+        return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
+    return Attributes(value).read().items() if is_plain(type(value)) else ()
+
+
+def _parts_of_module(module: nn.Module) -> Iterable[tuple[Hashable, object]]:
+    attributes, _, buffers, children = module_tables(module)
+    parts = [(key, attributes[key]) for key in sorted(attributes.keys() - MODULE_INTERNALS)]
+    for table in (buffers, children, forward_pre_hooks(module), forward_hooks(module)):
+        if table:
+            parts += table.items()
+    return [*parts, ("the code of forward", getattr(type(module), "forward", None))]
+
+
+def _parts_of_function(function: FunctionType) -> Iterable[tuple[Hashable, object]]:
+    parts: list[tuple[Hashable, object]] = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            parts.append((name, cell.cell_contents))
+        except ValueError:  # It is not assigned yet.
+            continue
+    if is_torchs(function):
+        return parts
+    namespace, uses = function.__globals__, uses_of(function.__code__)
+    for name in (*uses.globals, *sorted(uses.assigned)):
+        value = namespace.get(name)
+        # Following imported functions would lead through whole libraries.
+        if not isinstance(value, FunctionType) or value.__globals__ is namespace:
+            parts.append((name, value))
+    return [*parts, *enumerate(function.__defaults__ or ())]
