@@ -28,7 +28,14 @@ LAYERS = [
     {"_base"},
     {"_torch"},
 ]
-NOT_TORCHS = {"_getframe", "_bit_generator", "_config", "_exit", "_run_exitfuncs"}
+NOT_TORCHS = {
+    "_current_frames",
+    "_getframe",
+    "_bit_generator",
+    "_config",
+    "_exit",
+    "_run_exitfuncs",
+}
 SCRIPT = """
 import torch, safecheckpoint
 from torch.utils.checkpoint import checkpoint
