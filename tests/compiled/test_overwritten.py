@@ -55,6 +55,12 @@ def written_in_a_nested_region(ckpt, net, x):
     return ckpt(lambda t: written_in_the_region(ckpt, net, t).cos(), x)
 
 
+def given_new_memory(ckpt, net, x):
+    out = ckpt(net.centred, x)
+    net.state.data = net.state + 1
+    return out
+
+
 def read_through_a_view(ckpt, net, x):
     out = ckpt(lambda t, column: (net(t) - column.repeat(2)).sin(), x, net.table[:, 1])
     net.table.add_(1)
@@ -104,6 +110,7 @@ def assert_compiled_as_plain(forward, ckpt, backend):
         written_after_the_region,
         written_by_each_of_two_regions,
         written_in_a_nested_region,
+        given_new_memory,
         read_through_a_view,
         power_iteration,
         batch_norm,

@@ -19,7 +19,7 @@ from ..._compiled import graph_order
 from ..._options import Options
 from ..._region import open_region
 from ..._route import Engine, engine_for, note_plain
-from ..._torch.compiler import is_tracing
+from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.entry_points import GENERATORS
 from ..._torch.stock import stock_module
 from ..edits import redirect, unlike_expected
@@ -38,6 +38,7 @@ def install(undo: ExitStack) -> None:
         redirect(undo, inspect.unwrap(getattr(stock_module, name)), _generator_entry)
 
 
+@never_compiled
 def _generator_entry(
     original: Callable[..., Iterator[None]], /, *args: object, **kwargs: object
 ) -> Iterator[None]:
