@@ -1,5 +1,6 @@
 """report(): one row for each call site."""
 
+import base64
 import gc
 import json
 import pickle
@@ -138,3 +139,23 @@ def test_threads_with_reports_of_their_own_stay_apart():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(measure, [1, 2])) == [1, 2]
+
+
+# One step of a checkpointed BatchNorm1d, in a report that release 0.1.0 pickled.
+OLD_PICKLE = """
+gASVOAEAAAAAAACMFnNhZmVjaGVja3BvaW50Ll9yZXBvcnSUjAZSZXBvcnSUk5QpgZR9lIwFX3Jvd3OUfZSMFnNhZmVjaGVj
+a3BvaW50Ll9lcnJvcnOUjARTaXRllJOUjAg8c3RyaW5nPpRLBIwLQmF0Y2hOb3JtMWSUh5SBlGgAjAdfVG90YWxzlJOUKYGU
+fZQojAVjYWxsc5RLAYwKcmVjb21wdXRlc5RLAYwIcmVsZWFzZWSUSxCMB3NlY29uZHOURz9gA3mYYAAAjARrZXB0lH2UjAdy
+ZXdvdW5klH2UKIwYQmF0Y2hOb3JtMWQucnVubmluZ19tZWFulE6MF0JhdGNoTm9ybTFkLnJ1bm5pbmdfdmFylE6MH0JhdGNo
+Tm9ybTFkLm51bV9iYXRjaGVzX3RyYWNrZWSUTnV1YnNzYi4=
+"""
+
+
+def test_a_report_pickled_by_the_first_release():
+    seen = pickle.loads(base64.b64decode(OLD_PICKLE))
+    (row,) = seen.to_dict()["rows"]
+    assert (row["name"], row["calls"], row["recomputed"]) == ("BatchNorm1d", 1, 1)
+    assert "BatchNorm1d.running_mean" in rows(seen)[0]["rewound"]
+    with seen:
+        checkpoint(torch.exp, leaf())
+    assert len(rows(seen)) == 2

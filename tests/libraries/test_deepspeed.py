@@ -12,6 +12,8 @@ SCENARIOS = [
     "random_tracker",
     "memory_options",
     "ways_out",
+    "zero3_gathers_no_more_than_with_torchs",
+    "zero3_with_kept_activations",
 ]
 
 

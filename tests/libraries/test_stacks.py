@@ -1,10 +1,14 @@
 """Differential equations, preference training, private training and torch_remat."""
 
+import contextlib
+
 import pytest
 import torch
 from helpers import assert_same, leaf, mlp, plain, run_code
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import safecheckpoint
 
 pytestmark = pytest.mark.usefixtures("patched")
 
@@ -98,3 +102,77 @@ def test_trl_with_a_reference_pass(tmp_path):
     # A process of its own, since these are read at import, and without them TRL reports its use.
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path)}
     run_code(PREFERENCES, cwd=tmp_path, env=offline, timeout=600)
+
+
+@pytest.mark.needs("opacus")
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+def test_opacus(mode):
+    """Its hooks keep a list of activations on each layer, which the rewind used to disturb."""
+    from opacus import PrivacyEngine
+
+    def program(ckpt):
+        class Net(nn.Sequential):
+            def forward(self, t):
+                return self[2](ckpt(self[1], self[0](t), use_reentrant=True))
+
+        net, loss = Net(nn.Linear(8, 8), mlp(), nn.Linear(8, 3)), nn.CrossEntropyLoss()
+        private, optimizer, *rest = PrivacyEngine().make_private(
+            module=net,
+            optimizer=torch.optim.SGD(net.parameters(), lr=0.5),
+            criterion=loss,
+            data_loader=torch.utils.data.DataLoader(range(60), batch_size=6),
+            noise_multiplier=0.5,
+            max_grad_norm=0.2,
+            poisson_sampling=False,
+            grad_sample_mode=mode,
+        )
+        loss = rest[0] if mode == "ghost" else loss
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss(private(torch.randn(6, 8)), torch.randint(3, (6,))).backward()
+            optimizer.step()
+        return net.state_dict()
+
+    assert_same(program, checkpoint)
+
+
+@pytest.mark.needs("torch_remat")
+@pytest.mark.parametrize("case", ["usual", "budget", "large buffer", "counter"])
+def test_torch_remat(case):
+    """Its saved parts count on a recompute that skips them, whatever else happens to the region."""
+    import torch_remat as remat
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.register_buffer("state", torch.zeros(2**20 if case == "large buffer" else 1))
+
+        def counted(self, t):
+            if case == "counter":
+                self.state += 1
+            return self.first(t)
+
+        def forward(self, t):
+            if case == "large buffer":
+                self.state.fill_(2)
+            h = remat.region(self.counted, "first", recompute=False)(t.tanh())
+            remat.recompute_needs_tensor(h)
+            h = remat.region(self.last, "last", recompute=False)((h + self.state[0]).sin())
+            remat.recompute_needs_tensor(h)
+            return h.cos()
+
+    def program(ckpt):
+        block, x = Block(), leaf()
+        run = (
+            block if ckpt is plain else remat.checkpoint(determinism_check="default")(block.forward)
+        )
+        run(x).sum().backward()
+        return x.grad, block
+
+    around = {
+        "budget": safecheckpoint.budget("1GiB"),
+        "large buffer": pytest.warns(safecheckpoint.CheckpointWarning, match="Block.state"),
+    }
+    with around.get(case, contextlib.nullcontext()):
+        assert_same(program)
