@@ -23,6 +23,7 @@ def run(checkpointing):
     return steps, held
 
 
+@pytest.mark.slow
 def test_same_losses_and_gradients_with_less_memory(patched):
     expected, plain_memory = run(checkpointing=False)
     with safecheckpoint.report() as report:

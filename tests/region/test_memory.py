@@ -157,6 +157,7 @@ def test_the_step_leaves_no_garbage_and_lets_go_of_the_model(call, no_gc):
     assert gc.collect() == 0
 
 
+@pytest.mark.slow
 def test_large_and_cyclic_inputs_stay_quick():
     """The timeout is the check: walking any of these in full for each call would take minutes."""
     assert (

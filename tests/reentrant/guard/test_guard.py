@@ -44,6 +44,7 @@ def test_endless_recursion_ends_in_an_error():
     ).split() == ["True", "True", "True", "True", "1", "1.0"]
 
 
+@pytest.mark.slow
 def test_recursion_through_a_hook():
     assert "nested more than 300 deep" in run_code(
         PRELUDE
@@ -62,6 +63,7 @@ def test_recursion_through_a_hook():
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_deepest_thread_before_backward_returns():
     """Only the main thread gets a Ctrl-C, so the deepest thread would go on working."""
     assert run_code(
