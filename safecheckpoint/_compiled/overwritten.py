@@ -16,11 +16,9 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._torch.partitioner import inputs_written_afterwards
+from .._torch.partitioner import inputs_written_afterwards, writes_an_input
 
 _aten = torch.ops.aten
-# The only writes in a traced graph: of new values, and of new memory by ``tensor.data = other``.
-_WRITES = (_aten.copy_.default, _aten.set_.source_Tensor)
 
 
 def save_copies_of_overwritten_inputs(
@@ -53,7 +51,7 @@ def _drop_repeated_writes(forward: fx.GraphModule, backward: fx.GraphModule) -> 
 
 
 def _writes(module: fx.GraphModule) -> list[fx.Node]:
-    return [node for node in module.graph.nodes if node.target in _WRITES]
+    return [node for node in module.graph.nodes if writes_an_input(node)]
 
 
 def _write_targets(module: fx.GraphModule) -> list[fx.Node]:

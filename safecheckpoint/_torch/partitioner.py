@@ -19,6 +19,19 @@ def surprises() -> Iterator[str]:
         yield f"{_MODULE}.{_SPLIT} is missing"
 
 
+def writes_an_input(node: Node) -> bool:
+    """Whether the node gives an input of its graph new values, or new memory as ``.data =`` does.
+
+    The operators for that differ between releases, so they are known by their schema.
+    """
+    operator: Any = node.target
+    if getattr(operator, "namespace", None) != "aten" or not node.args:
+        return False
+    first = operator._schema.arguments[0].alias_info
+    is_input = getattr(node.args[0], "op", None) == "placeholder"
+    return is_input and first is not None and first.is_write
+
+
 def inputs_written_afterwards(forward: GraphModule) -> list[Node]:
     """The inputs whose new values the forward returns, for its caller to copy into them.
 
