@@ -93,6 +93,16 @@ def steps_table(options):
         yield title, f"{seconds * 1000:,.0f} ms, {mebibytes(peak)}", *cells
 
 
+def reach_table(options):
+    yield "Work", "torch: time, peak", OURS
+    for title, build in workloads.WIDE_REACH.items():
+        model = build(options.device)
+        results = compare({name: make_step(*model, ways()[name]) for name in (TORCH, OURS)}, options)
+        (seconds, _, peak, _), (_, ratio, our_peak, _) = results[TORCH], results[OURS]
+        yield title, f"{seconds * 1000:,.0f} ms, {mebibytes(peak)}", f"{ratio:.2f}, {our_peak / peak:.2f}"
+    torch.distributed.destroy_process_group()
+
+
 def scaling_table(options):
     yield "Ten times the", "Time: torch", "Time: ours", "Peak: torch", "Peak: ours"
     cases = {
@@ -153,6 +163,7 @@ def draw(results, budgets, path):
 
 TABLES = {
     "steps": steps_table,
+    "reach": reach_table,
     "scaling": scaling_table,
     "budget": budget_table,
     "depth": lambda options: depth.table(),

@@ -41,6 +41,95 @@ def convnet(device):
     return _chain(nn.ModuleList(block() for _ in range(8)).to(device), x)
 
 
+def _small_conv_blocks(device, count):
+    def block():
+        return nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())
+
+    x = torch.randn(8, 16, 16, 16, device=device, requires_grad=True)
+    return nn.ModuleList(block() for _ in range(count)).to(device), x
+
+
+def closure_over_blocks(device):
+    """Each region closes over a tuple of all the blocks, and runs one of them."""
+    blocks, x = _small_conv_blocks(device, 64)
+
+    def segment(start, end, functions):
+        def run(h):
+            for index in range(start, end):
+                h = functions[index](h)
+            return h
+
+        return run
+
+    def forward(ckpt):
+        h, functions = x, tuple(blocks)
+        for start in range(len(functions)):
+            h = ckpt(segment(start, start + 1, functions), h)
+        return h.square().mean()
+
+    return blocks, forward
+
+
+class _Indexed(nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = blocks
+
+    def forward(self, h, ckpt):
+        for i in range(len(self.blocks)):
+            h = ckpt(lambda h, i=i: self.blocks[i](h), h)
+        return h.square().mean()
+
+
+def indexed_blocks(device):
+    blocks, x = _small_conv_blocks(device, 100)
+    return blocks, functools.partial(_Indexed(blocks), x)
+
+
+def indexed_frozen_layers(device):
+    layers, _ = transformer(device, layers=48, width=128, batch=4, length=32)
+    x = torch.randn(4, 32, 128, device=device, requires_grad=True)
+    return layers, functools.partial(_Indexed(layers.requires_grad_(False)), x)
+
+
+class _Logging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+        self.losses = list(torch.rand(4000))
+
+    def block(self, h):
+        return h + self.body(h)
+
+    def forward(self, h, ckpt):
+        for _ in range(16):
+            h = ckpt(self.block, h)
+        return h.square().mean()
+
+
+def method_beside_a_log(device):
+    model = _Logging().to(device)
+    return model, functools.partial(model, torch.randn(64, 128, device=device, requires_grad=True))
+
+
+class _Experts(nn.ModuleList):
+    def forward(self, h):
+        parts = h.chunk(len(self))
+        return torch.cat([expert(part) for expert, part in zip(self, parts, strict=True)])
+
+
+def experts(device):
+    """With a process group, a region also watches for weights that sharding swaps."""
+    if not torch.distributed.is_initialized():
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    layer = _Experts(
+        nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)) for _ in range(256)
+    )
+    x = torch.randn(1024, 32, device=device, requires_grad=True)
+    return _chain(nn.ModuleList([layer]).to(device), x)
+
+
 def distilgpt2(device):
     from transformers import AutoModelForCausalLM
 
@@ -64,4 +153,12 @@ WORKLOADS = {
     "12 layers, width 256": wide,
     "BatchNorm convnet": convnet,
     "distilgpt2": distilgpt2,
+}
+# Each region can reach far more than it uses. The experts come last: their process group stays.
+WIDE_REACH = {
+    "A closure over 64 conv-BatchNorm blocks runs one": closure_over_blocks,
+    "`self.blocks[i](h)`, over 100 such blocks": indexed_blocks,
+    "The same over 48 frozen layers, width 128": indexed_frozen_layers,
+    "A method beside a list of 4,000 logged tensors": method_beside_a_log,
+    "256 small experts, with a process group": experts,
 }
