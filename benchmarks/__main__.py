@@ -97,9 +97,15 @@ def reach_table(options):
     yield "Work", "torch: time, peak", OURS
     for title, build in workloads.WIDE_REACH.items():
         model = build(options.device)
-        results = compare({name: make_step(*model, ways()[name]) for name in (TORCH, OURS)}, options)
+        results = compare(
+            {name: make_step(*model, ways()[name]) for name in (TORCH, OURS)}, options
+        )
         (seconds, _, peak, _), (_, ratio, our_peak, _) = results[TORCH], results[OURS]
-        yield title, f"{seconds * 1000:,.0f} ms, {mebibytes(peak)}", f"{ratio:.2f}, {our_peak / peak:.2f}"
+        yield (
+            title,
+            f"{seconds * 1000:,.0f} ms, {mebibytes(peak)}",
+            f"{ratio:.2f}, {our_peak / peak:.2f}",
+        )
     torch.distributed.destroy_process_group()
 
 

@@ -31,6 +31,7 @@ from ._check.verdict import Check, Verdict, judged_at_once, of_outputs
 from ._options import Options
 from ._state import Attempt, Forward, Replay, Snapshot, is_recomputing
 from ._state.walk import Reach, walk
+from ._torch.devices import accelerator_type
 from ._torch.distributed import collectives_started, is_distributed
 from ._torch.engine import current_backward_id, next_sequence_number
 from ._torch.hooks import hooks_are_active
@@ -46,6 +47,7 @@ TOO_MANY_MODULES = Obstacle(
 # The writes, as (site, name), that have been rewound with a good result. Until then a call is on
 # *trial*: it is judged at once and by its values, so that a second attempt can still be made.
 _trusted = Lessons[None]()
+_REWIND, _KEEP_WRITES = Attempt(), Attempt(keeps_writes=True)
 
 
 @dataclass(eq=False)
@@ -70,16 +72,13 @@ class Rerun:
 
 @dataclass(eq=False)
 class _Outcome(Generic[T]):
-    """Of one attempt. It has either an error or the other two."""
+    """Of one attempt. It has a verdict only if that took a closer look."""
 
     replay: Replay
     error: Exception | None = None
     verdict: Verdict | None = None
     result: T | None = None
-
-    @property
-    def is_good(self) -> bool:
-        return self.error is None and self.verdict is not None and self.verdict.agrees
+    is_good: bool = False  # whether the recompute ran, and agrees as far as is known yet
 
 
 class Call:
@@ -93,11 +92,14 @@ class Call:
         detaches_arguments: bool = False,
     ) -> None:
         """Record the state. Raises ``TooManyModules``."""
-        self.site, self.options, self.check = site, options, Check(site, options)
+        self._accelerator = accelerator_type()
+        # Until the forward has ended, any call in a distributed job may yet communicate.
+        self.communicates = is_distributed()
+        self.site, self.options, self.check = site, options, Check(site, options, self._accelerator)
         self.is_nested = hooks_are_active()  # in another region, or in the user's own hooks
         self._switch = torch_function_switch()
         with unobserved():
-            reach = walk(function, args, kwargs, self.is_nested, detaches_arguments)
+            reach = walk(function, args, kwargs, site, self.is_nested, detaches_arguments)
             forward = self._new_forward()
             self.snapshot, self._frozen = Snapshot(reach, forward), reach.call
         # These two hold live objects, and are dropped when the forward ends.
@@ -107,15 +109,20 @@ class Call:
         # Whether the recompute passes over parts of the function. What those parts wrote would not
         # be written again, so then the first attempt is the one that leaves the writes in place.
         self.skips_code = False
-        # Until the forward has ended, any call in a distributed job may yet communicate.
-        self.communicates = is_distributed()
         self._collectives = collectives_started() if self.communicates else None
         # A call inside a recompute is thrown away with it, and counts for nothing.
         self.row = None if is_recomputing() else _report.row_for(site)
 
     def _new_forward(self) -> Forward:
         preserves, compares = self.options.preserve_rng_state, self.check.values_count
-        return Forward(self.site, preserves, compares, next_sequence_number())
+        return Forward(
+            self.site,
+            preserves,
+            compares,
+            self._accelerator,
+            self.communicates,
+            next_sequence_number(),
+        )
 
     def seal(self, outputs: Sequence[Tensor], saved: set[int] | None) -> Obstacle | None:
         """Call this unobserved, when the forward has ended. Returns why it cannot be replayed.
@@ -135,7 +142,9 @@ class Call:
         return obstacle
 
     def _is_on_trial(self) -> bool:
-        return any((self.site, name) not in _trusted for name in self._writes)
+        return bool(self._writes) and any(
+            (self.site, name) not in _trusted for name in self._writes
+        )
 
     def recompute(self, run: Callable[[Rerun], T]) -> T:
         """Have ``run`` repeat the call under the state that the forward saw, and check it."""
@@ -144,7 +153,7 @@ class Call:
                 return self.recompute(run)
         started = time.perf_counter()
         unpacked: dict[int, Tensor] = {}
-        first = Attempt(keeps_writes=self.skips_code and bool(self._writes))
+        first = _KEEP_WRITES if self.skips_code and self._writes else _REWIND
         outcome = self._attempt(run, first, unpacked, is_first=True)
         try:
             if outcome.is_good:
@@ -234,7 +243,7 @@ class Call:
         try:
             self.snapshot.replay(replay, prepare)
         except Exception as error:
-            outcome.error = error
+            outcome.error, outcome.is_good = error, False
         finally:
             replay.thawed = {}
         return outcome
@@ -245,24 +254,32 @@ class Call:
             outcome.result = run(rerun)
         with unobserved():
             if samples is not None:
-                samples.take(self.check.sampled_late(rerun.saved) if rerun.probe is None else ())
-                samples.take(of_outputs(rerun.outputs or ()))
+                if rerun.probe is None:
+                    samples.take(self.check.sampled_late(rerun.saved))
+                if rerun.outputs:
+                    samples.take(of_outputs(rerun.outputs))
                 samples.join()
-            verdict = outcome.verdict = Verdict(
-                self.check, samples, replay.causes, False, rerun.outputs is not None,
-                rerun.other_metadata,
-            )  # fmt: skip
-            is_wanted_now = (replay.is_trial or self.site in judged_at_once) and self._may_retry()
-            if verdict.would_wait and not is_wanted_now and current_backward_id() != -1:
-                if verdict.agrees:
-                    deferred.enforce_at_end(verdict)
-            else:
-                # While there is another way to try, a guess must be borne out exactly.
-                has_guessed = bool(replay.on_rescue) and self._may_retry() and rerun.probe is None
-                is_second = replay.attempt.keeps_writes and not rerun.is_first
-                verdict.is_strict = is_second or has_guessed
-                verdict.judge()
-        replay.restores_all = rerun.stopped_midway or not verdict.agrees
+            outcome.is_good = rerun.other_metadata is None and self.check.is_same(samples)
+            if not outcome.is_good:
+                outcome.verdict = self._judge(rerun)
+                outcome.is_good = outcome.verdict.agrees
+        replay.restores_all = rerun.stopped_midway or not outcome.is_good
+
+    def _judge(self, rerun: Rerun) -> Verdict:
+        replay, has_outputs = rerun.replay, rerun.outputs is not None
+        verdict = Verdict(
+            self.check, rerun.samples, replay.causes, False, has_outputs, rerun.other_metadata
+        )
+        is_wanted_now = (replay.is_trial or self.site in judged_at_once) and self._may_retry()
+        if verdict.would_wait and not is_wanted_now and current_backward_id() != -1:
+            if verdict.agrees:
+                deferred.enforce_at_end(verdict)
+        else:
+            # While there is another way to try, a guess must be borne out exactly.
+            has_guessed = bool(replay.on_rescue) and self._may_retry() and rerun.probe is None
+            verdict.is_strict = has_guessed or (replay.attempt.keeps_writes and not rerun.is_first)
+            verdict.judge()
+        return verdict
 
     def _restore_all_after(self, function: functools.partial[object], replay: Replay) -> None:
         """What the forward made was not there to be recorded, and this attempt may write to it."""

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._torch.devices import current_stream_key
 from .._torch.modes import bare_kernels
-from .raw import WORDS, address_of, memory_of
+from .raw import WORDS, memory_of
 from .tensors import readable
 
 SAMPLE_SIZE = 64
@@ -36,7 +36,7 @@ class _Reader(NamedTuple):
 
     words: memoryview  # the address space, in words of the dtype's size
     size: int  # of a word, in bytes
-    span: int  # words from the tensor's first element to just past its last
+    span: int  # words from the tensor's first element to past its last; 0 if it cannot be read
     step: int  # words between two sampled elements, if the tensor is contiguous
     gather: Callable[[memoryview], bytes] | None  # reads the sample of one that is not
 
@@ -46,8 +46,8 @@ def sample_of(tensor: Tensor) -> Sample | Tensor | None:
 
     On an accelerator they stay there, so that nothing waits, and may be a view of the tensor.
     """
-    if (raw := pick_bytes(tensor)) is not None:
-        return tensor.dtype, raw
+    if (sample := read_sample(tensor)) is not None:
+        return sample
     with bare_kernels():
         elements = pick(tensor)
         if elements is not None and elements.is_cpu:
@@ -94,24 +94,23 @@ def positions(length: int, device: torch.device, _stream: object = None) -> Tens
         return torch.arange(0, length, _step(length), device=device)
 
 
-def pick_bytes(tensor: Tensor) -> bytes | None:
-    """The bytes of ``pick(tensor)``, or None if it is not an ordinary CPU tensor."""
+def read_sample(tensor: Tensor) -> Sample | None:
+    """The elements of ``pick(tensor)``, or None if it is not an ordinary CPU tensor."""
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_neg():
         return None
     try:
-        reader = _reader(tensor.dtype, tensor.shape, tensor.stride())
-    except RuntimeError:  # Nested and compressed tensors have no shape, or no strides.
+        dtype = tensor.dtype
+        words, size, span, step, gather = _reader(dtype, tensor.shape, tensor.stride())
+        storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+        start, misaligned = divmod(storage.data_ptr(), size)
+    except RuntimeError:  # Nested, sparse and functional tensors lack one of those.
         return None
-    if reader is None:
+    if misaligned or not (start and span) or (offset + span) * size > storage.nbytes():
         return None
-    words, size, span, step, gather = reader
-    address = address_of(tensor, span * size)
-    if not address or address % size:
-        return None
-    start = address // size
+    start += offset  # type: ignore[assignment]
     if gather is None:
-        return words[start : start + span : step].tobytes()
-    return gather(words[start : start + span])
+        return dtype, words[start : start + span : step].tobytes()
+    return dtype, gather(words[start : start + span])
 
 
 def bytes_of(tensor: Tensor) -> bytes:
@@ -142,10 +141,10 @@ def _step(length: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _reader(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> _Reader | None:
+def _reader(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> _Reader:
     length = shape.numel()
     if dtype not in _READ_FROM_STORAGE or not length:
-        return None
+        return _Reader(WORDS[1], 1, 0, 1, None)
     words, step = WORDS[dtype.itemsize], _step(length)
     dimensions = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
     span = 1 + sum((size - 1) * stride for size, stride in dimensions)

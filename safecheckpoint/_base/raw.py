@@ -41,6 +41,12 @@ def memory_of(tensor: Tensor) -> memoryview | None:
     return _BYTES[address : address + size] if address else None
 
 
+def bytes_of_new(tensor: Tensor) -> bytes:
+    """The bytes of a contiguous CPU tensor that torch has only just made, so needs no checks."""
+    address = tensor.data_ptr()
+    return _BYTES[address : address + tensor.nbytes].tobytes()
+
+
 def is_mapped(address: int) -> bool:
     """Whether a byte can be read. The kernel tries it for us, and reports a fault as an error."""
     reading_end, writing_end = os.pipe()

@@ -13,7 +13,7 @@ of a distributed job stops at the same operator. Graphs of the same form share o
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -38,7 +38,7 @@ class Plan:
     aliases: dict[int, int] = field(default_factory=dict)
     # The compared slots that may not have their values yet at the moment when they are saved.
     filled_later: frozenset[int] = frozenset()
-    opaque: frozenset[int] = frozenset()  # the slots whose values may differ by right
+    opaque: Sequence[int] = ()  # the position of one opaque slot of each dtype, among the live ones
     needs_outputs: bool = True  # whether the recompute must run to the end
     has_users_function: bool = False  # whether a hand-written backward has saved anything
     has_outputs: bool = False  # whether the region returns anything differentiable
@@ -96,7 +96,7 @@ def _make_plan(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Plan
         frozenset(slot.index for slot in (*compared, *stored) if slot.index not in aliases),
         aliases,
         frozenset(slot.index for slot in stored),
-        frozenset(slot.index for slot in opaque),
+        [slots.index(slot) for slot in {slot.metadata[0]: slot for slot in opaque}.values()],
         needs_outputs,
         any(is_users_function(nodes.get(slot.saver)) for slot in slots),
         bool(outputs),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.elements import Sample, bytes_of, sample_of, sampling_order
+from .._base.elements import Sample, bytes_of, read_sample, sample_of, sampling_order
 from .._base.tensors import readable
 from .._torch.devices import keep_for_current_stream
 from .._torch.modes import bare_kernels
@@ -74,9 +74,10 @@ class Samples:
 
     def take(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
         """Sample some tensors. Call ``join`` before any of them changes, or is to be freed."""
-        read, on_cpu = digest if self.is_exact else sample_of, self.on_cpu
+        on_cpu, is_exact = self.on_cpu, self.is_exact
         for key, tensor in tensors:
-            if type(sample := read(tensor)) is tuple:
+            sample = digest(tensor) if is_exact else read_sample(tensor) or sample_of(tensor)
+            if type(sample) is tuple:
                 on_cpu[key] = sample
             elif isinstance(sample, Tensor):
                 self.views[key], data = sample, readable(tensor)

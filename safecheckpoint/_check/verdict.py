@@ -5,6 +5,7 @@ A sample's key is its slot's index for a saved tensor, and ``-1 - n`` for the n-
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from .._base.tensors import is_capturing
 from .._options import Options
 from .._saved.slot import Slot
 from .._torch.devices import autocast_devices
+from .._torch.tensors import version_of
 from .choose import Plan, extent_of
 from .samples import TF32_TOLERANCE, TOLERANCE, Difference, Samples, move_to_cpu
 from .trace import Trace
@@ -42,24 +44,25 @@ judged_at_once = Lessons[None]()
 
 
 def of_outputs(outputs: Iterable[Tensor]) -> Iterable[tuple[int, Tensor]]:
-    return [(-1 - number, tensor) for number, tensor in enumerate(outputs)]
+    return zip(itertools.count(-1, -1), outputs)
 
 
 class Check:
     """The forward's side of the comparison."""
 
-    def __init__(self, site: Site, options: Options) -> None:
+    def __init__(self, site: Site, options: Options, accelerator: str | None) -> None:
         self.site, self.options, level = site, options, options.determinism_check
         self.trace = Trace(level == "exact") if options.debug else None
         self.compares_metadata = level != "none"
         # Whether the user asked for values to be compared. They may be compared in any case, to
         # see that rewinding did no harm, but then a difference is no error.
-        self.values_count = level in ("default", "exact") and not is_capturing()
+        self.values_count = level in ("default", "exact") and not (accelerator and is_capturing())
+        self._may_capture = accelerator is not None
         self.samples = Samples(level == "exact") if self.values_count else None
         self.plan = _UNPLANNED
-        self.tolerance = _autocast_tolerance()
+        self.tolerance = _autocast_tolerance(accelerator)
         # The slots that were sampled as they were saved. The recompute's are then sampled so too.
-        self.sampled_at_save: set[int] = set()
+        self.sampled_at_save: frozenset[int] = frozenset()
 
     @property
     def needs_outputs(self) -> bool:
@@ -68,7 +71,7 @@ class Check:
     def sample_at_save(self, slot: Slot) -> None:
         """For a tensor that is about to be released, before it is known whether it is compared."""
         if self.samples is not None and slot.anchor is None and slot.tensor is not None:
-            self.sampled_at_save.add(slot.index)
+            self.sampled_at_save |= {slot.index}
             self.samples.take([(slot.index, slot.tensor)])
             self.samples.join()
 
@@ -78,30 +81,40 @@ class Check:
         if self.samples is not None:
             self.samples.take(of_outputs(outputs))
             # Compiled code saves nothing differentiable, but its dtypes still tell its precision.
-            dtypes = {slot.metadata[0] for slot in slots if slot.index in plan.opaque}
-            self.tolerance = max([self.tolerance, *(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)])
+            for index in plan.opaque:
+                self.tolerance = max(self.tolerance, TOLERANCE.get(slots[index].metadata[0], 0.0))
 
     def sample(self, slots: Iterable[Slot]) -> None:
         """Just before these tensors are released."""
         if self.samples is not None:
-            compared = self.plan.compared
             # One that was changed in place is an error only if the backward asks for it.
+            compared = self.plan.compared
             self.samples.take(
                 [
                     (slot.index, slot.tensor)
                     for slot in slots
                     if slot.index in compared
                     and slot.tensor is not None
-                    and slot.current_version() == slot.version
+                    and version_of(slot.tensor) == slot.version
                 ]
             )
             self.samples.join()
 
     def blank(self) -> Samples | None:
         """Where a recompute collects its samples, if it is to take any."""
-        if self.samples is None or self.plan is _UNPLANNED or is_capturing():
+        if (
+            self.samples is None
+            or self.plan is _UNPLANNED
+            or (self._may_capture and is_capturing())
+        ):
             return None
         return Samples(self.samples.is_exact)
+
+    def is_same(self, now: Samples | None) -> bool:
+        """Whether a recompute's samples are all at hand, and are the forward's bit for bit."""
+        if now is None or self.samples is None:
+            return True
+        return not now.batches and now.on_cpu.items() <= self.samples.on_cpu.items()
 
     def sampled_late(self, saved: Mapping[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
         """Those of a recompute's tensors that it must sample when it ends."""
@@ -160,7 +173,7 @@ class Verdict:
         then, now = self.samples
         if self.would_wait:
             move_to_cpu((then, now))
-        if now.on_cpu.items() <= then.on_cpu.items():
+        if self.check.is_same(now):
             return
         tolerance = 0.0
         if not (self.is_strict or self.causes):
@@ -219,9 +232,9 @@ def mismatch_error(
     return check.site.error(problem, "; ".join(causes) or _UNSEEN_STATE, fix, details)
 
 
-def _autocast_tolerance() -> float:
+def _autocast_tolerance(accelerator: str | None) -> float:
     tolerance = 0.0
-    for device in autocast_devices():
+    for device in autocast_devices(accelerator):
         if torch.is_autocast_enabled(device):
             tolerance = max(tolerance, TOLERANCE[torch.get_autocast_dtype(device)])
     return tolerance

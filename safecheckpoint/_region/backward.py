@@ -6,7 +6,9 @@ wait here, for that backward call alone, until their own nodes take them.
 
 from __future__ import annotations
 
+import enum
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -16,83 +18,109 @@ from .._base.errors import CheckpointError, Site
 from .._call import Call
 from .._check.deferred import clean_up_at_end
 from .._saved.slot import Slot, describe
-from .._torch.engine import PythonNode, current_backward_id, current_node
+from .._torch.compiler import never_compiled
+from .._torch.engine import PythonNode, current_backward_id, current_node, is_inside_grad_call
 from .._torch.stock import current_group
+from .._torch.tensors import version_of
 from .recompute import RecomputeContext, recompute
 
+_dereference: Callable[[weakref.ref[Slot]], Slot | None] = weakref.ref.__call__
 
-class Backward:
+
+class Phase(enum.Enum):
+    RECORDING = enum.auto()  # The forward is running.
+    HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
+    RELEASED = enum.auto()  # The backward will recompute them.
+    KEPT = enum.auto()  # It has them for good, and has let go of the call.
+
+
+@never_compiled
+def hand_back(slot: Slot) -> Tensor:
+    """The unpack hook."""
+    region: RegionBackward = slot.region  # type: ignore[assignment]
+    if slot.tensor is not None:
+        return region.hand_back_held(slot, slot.tensor)
+    if (counter := slot.counter()) is not None and version_of(counter) != slot.version:
+        raise _in_place_error(region.site, slot)
+    key = current_group() or current_backward_id()
+    tensors = region.recomputed.get(key)
+    if tensors is None or slot.index not in tensors:
+        tensors = region.recompute(key)
+    if not isinstance(node := current_node(), PythonNode):
+        tensor = tensors.pop(slot.index)
+    else:  # Its backward may read ctx.saved_tensors twice, so the tensor goes when that ends.
+        tensor = tensors[slot.index]
+        if not slot.is_hooked:
+            slot.is_hooked = True
+            node.register_hook(functools.partial(_drop, weakref.ref(region), slot.index))
+    return tensor if slot.stand_in is None else slot.stand_in(tensor)
+
+
+class RegionBackward:
+    """The half of a ``Region`` that the backward uses."""
+
     def __init__(self, call: Call) -> None:
         assert call.reach is not None
+        self.phase, self.site = Phase.RECORDING, call.site
+        self.call: Call | None = call  # None once the region is kept for good
         self.slots: list[weakref.ref[Slot]] = []  # in the order in which they were saved
         self.context: RecomputeContext | None = None  # from the user's context_fn
-        self.is_released = False  # whether the forward has ended, and its tensors have gone
-        self._site = call.site
-        self._call: Call | None = call
-        # The user's unpack hooks for the arguments, until they have been called.
-        self._unpacks: Sequence[Callable[[], Tensor]] = call.reach.unpacks()
         # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
-        self._recomputed: dict[object, dict[int, Tensor]] = {}
+        self.recomputed: dict[object, dict[int, Tensor]] = {}
+        self.ran_backward = False  # whether the function itself has called backward()
+        self._thread = threading.get_ident()
+        # The user's unpack hooks for the arguments, until they have been called.
+        self._unpacks: Sequence[Callable[[], Tensor]] = (
+            call.reach.unpacks() if call.is_nested else ()
+        )
 
     def live_slots(self) -> list[Slot]:
         """Those whose graph nodes still exist and have not run."""
-        return [slot for reference in self.slots if (slot := reference()) is not None]
+        return list(filter(None, map(_dereference, self.slots)))
 
-    def forget_call(self) -> None:
-        self._call = self.context = None
+    def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
+        if self.phase is Phase.RECORDING:
+            self._notice_own_backward()
+        elif self._unpacks:
+            self._discard_arguments()
+        if version_of(tensor) != slot.version:
+            raise _in_place_error(self.site, slot)
+        return tensor
 
-    def hand_back(self, slot: Slot) -> Tensor:
-        if slot.current_version() != slot.version:
-            raise _in_place_error(self._site, slot)
-        if slot.tensor is not None:
-            if self._unpacks:
-                self._discard_arguments()
-            return slot.tensor
-        key = current_group() or current_backward_id()
-        tensors = self._recomputed.get(key)
-        if tensors is None or slot.index not in tensors:
-            tensors = self._recompute(key)
-        node = current_node()
-        if not isinstance(node, PythonNode):
-            tensor = tensors.pop(slot.index)
-        else:  # Its backward may read ctx.saved_tensors twice, so the tensor goes when that ends.
-            tensor = tensors[slot.index]
-            if not slot.is_hooked:
-                slot.is_hooked = True
-                node.register_hook(functools.partial(_drop, weakref.ref(self), slot.index))
-        return tensor if slot.stand_in is None else slot.stand_in(tensor)
+    def _notice_own_backward(self) -> None:
+        # A function may differentiate its own results with grad(), which can be repeated.
+        if current_backward_id() != -1 and not is_inside_grad_call(self._thread):
+            self.ran_backward = True
 
     def _discard_arguments(self) -> None:
         """An offloader frees its copy of an argument only when that is unpacked."""
-        if self._call is None or self._call.forward is None:
-            unpacks, self._unpacks = self._unpacks, ()
-            for unpack in unpacks:
-                unpack()
+        unpacks, self._unpacks = self._unpacks, ()
+        for unpack in unpacks:
+            unpack()
 
-    def _recompute(self, key: object) -> dict[int, Tensor]:
-        if self._call is None:
-            raise self._site.error(
+    def recompute(self, key: object) -> dict[int, Tensor]:
+        if is_recording := self.phase is Phase.RECORDING:
+            self._notice_own_backward()
+        if self.call is None:
+            raise self.site.error(
                 "budget(0) has released its activations, and it cannot be replayed",
                 "its forward raised an exception",
                 "do not call backward on results of a failed forward",
             )
         self._unpacks = ()
-        saves = len(self.slots) if self.is_released else None
-        tensors = recompute(self._call, self.live_slots(), saves, self.context)
+        saves = None if is_recording else len(self.slots)
+        tensors = recompute(self.call, self.live_slots(), saves, self.context)
         if key != -1:  # Else it is read outside any backward, through grad_fn._saved_...
-            self._recomputed[key] = tensors
+            self.recomputed[key] = tensors
             if isinstance(key, int):
                 # A backward for only some inputs leaves tensors that no node will ask for.
-                clean_up_at_end(functools.partial(self._recomputed.pop, key, None))
+                clean_up_at_end(functools.partial(self.recomputed.pop, key, None))
         return tensors
 
-    def drop(self, index: int) -> None:
-        self._recomputed.get(current_group() or current_backward_id(), {}).pop(index, None)
 
-
-def _drop(reference: weakref.ref[Backward], index: int, *_gradients: object) -> None:
-    if (backward := reference()) is not None:
-        backward.drop(index)
+def _drop(reference: weakref.ref[RegionBackward], index: int, *_gradients: object) -> None:
+    if (region := reference()) is not None:
+        region.recomputed.get(current_group() or current_backward_id(), {}).pop(index, None)
 
 
 def _in_place_error(site: Site, slot: Slot) -> CheckpointError:

@@ -7,11 +7,11 @@ slots only weakly.
 
 from __future__ import annotations
 
-import enum
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import TypeVar
 
 from torch import Tensor
@@ -24,41 +24,42 @@ from .._check.choose import plan_for
 from .._options import Options
 from .._report import WITHIN_BUDGET
 from .._saved import policy
-from .._saved.slot import Slot
+from .._saved.slot import Slot, release
 from .._state import is_recomputing
 from .._torch.compiler import never_compiled
 from .._torch.distributed import is_distributed
-from .._torch.engine import current_backward_id, is_inside_grad_call, next_sequence_number
+from .._torch.engine import next_sequence_number
 from .._torch.hooks import HOOKS_REFUSED, pop_hooks, push_hooks
 from .._torch.modes import unobserved
 from .._torch.nodes import hand_back_originals, is_users_function
 from .._torch.stock import mark_as_checkpoint_hook, route_selective_cache, selective_tensors
-from .backward import Backward
+from .backward import Phase, RegionBackward, hand_back
 from .recompute import RecomputeContext, differentiable_outputs
 
 T = TypeVar("T")
 
-
-class Phase(enum.Enum):
-    RECORDING = enum.auto()  # The forward is running.
-    HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
-    RELEASED = enum.auto()  # The backward will recompute them.
-    KEPT = enum.auto()  # It has them for good, and has let go of the call.
+_anchor = attrgetter("anchor")
+_dereference = weakref.ref.__call__
 
 
-class Region:
+class Region(RegionBackward):
     def __init__(self, call: Call) -> None:
+        super().__init__(call)
         assert call.reach is not None and call.forward is not None
-        self.phase, self.site, self._row = Phase.RECORDING, call.site, call.row
-        self._call = call
-        self._backward = Backward(call)
-        # A region inside a recompute is thrown away with it, and must not use up a budget.
-        self._policy = (None if is_recomputing() else policy.scope.innermost()) or policy.DEFAULT
-        # The rest is needed only while the forward runs.
-        self._thread, self._first_node = threading.get_ident(), call.forward.first_node
-        self._at_each_save, self._lasting = call.forward.at_each_save, call.reach.lasting_ids()
-        self._obstacle: Obstacle | None = None
-        self._released_at_save: set[StorageKey] = set()  # for the report
+        self._row = call.row
+        # The rest is needed only while the forward runs. A region inside a recompute is thrown away
+        # with it, and must not use up a budget.
+        chosen = policy.scope.innermost()
+        self._policy = policy.DEFAULT if chosen is None or is_recomputing() else chosen
+        self._first_node, self._lasting = call.forward.first_node, call.reach.lasting_ids()
+        self._at_each_save: Sequence[Callable[[Tensor | None], None]] = call.forward.at_each_save
+        self._is_watched = bool(self._at_each_save) or self._policy is not policy.DEFAULT
+        self._released_at_save: AbstractSet[StorageKey] = frozenset()  # for the report
+
+    @property
+    def _call(self) -> Call:
+        assert self.call is not None
+        return self.call
 
     # ------------------------------------------------------------ while the function runs
 
@@ -70,7 +71,7 @@ class Region:
             with self.recording():
                 output = function(*args, **kwargs)
         else:  # This is the same, without the cost of the contexts.
-            push_hooks(mark_as_checkpoint_hook(self._pack), _unpack)
+            push_hooks(mark_as_checkpoint_hook(self._pack), hand_back)
             try:
                 output = function(*args, **kwargs)
             except BaseException as error:
@@ -88,11 +89,11 @@ class Region:
         assert call.forward is not None
         try:
             context, later = call.options.make_contexts()
-            self._backward.context = None if later is None else RecomputeContext(later)
+            self.context = None if later is None else RecomputeContext(later)
             with ExitStack() as stack:
                 respect = call.options.respect_saved_tensors_hooks
                 stack.enter_context(route_selective_cache(context, respect))
-                push_hooks(mark_as_checkpoint_hook(self._pack), _unpack)
+                push_hooks(mark_as_checkpoint_hook(self._pack), hand_back)
                 stack.callback(pop_hooks)
                 trace = None if call.check.trace is None else call.check.trace.record_forward()
                 for each in (*call.forward.modes, context, trace):
@@ -121,51 +122,47 @@ class Region:
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
-        slots = self._backward.slots
-        slot = Slot(self, len(slots), tensor, self._lasting, self._first_node)
-        slots.append(weakref.ref(slot))
+        slot = Slot(self, len(self.slots), tensor, self._lasting, self._first_node)
+        self.slots.append(weakref.ref(slot))
+        if self._is_watched:
+            self._after_save(slot, tensor)
+        return slot
+
+    def _after_save(self, slot: Slot, tensor: Tensor) -> None:
         for watch in self._at_each_save:
             watch(owner_of(tensor) if slot.is_parameter else None)
         if not self._policy.holds(slot):
             with unobserved():
                 self._call.check.sample_at_save(slot)
                 if self._row is not None:
-                    self._released_at_save |= _activations([slot])
+                    self._released_at_save = self._released_at_save | _activations([slot])
                 slot.watch_version()
                 slot.tensor = None
-        return slot
-
-    def unpack(self, slot: Slot) -> Tensor:
-        is_own_backward = self.phase is Phase.RECORDING and current_backward_id() != -1
-        # The function may differentiate its own results with grad(), which can be repeated.
-        if is_own_backward and not is_inside_grad_call(self._thread):
-            self._obstacle = BACKWARD_INSIDE
-        return self._backward.hand_back(slot)
 
     # ------------------------------------------------------------ when it has returned
 
     def close(self, output: object) -> None:
         """Find out whether the call can be replayed, and if so ask the policy."""
-        if not (slots := self._backward.live_slots()):
+        if not (slots := self.live_slots()):
             self.keep()
             return
         call, numbers = self._call, range(self._first_node, next_sequence_number())
         with unobserved():
             outputs = differentiable_outputs(output)
-            saved = {id(slot.anchor()) for slot in slots if slot.anchor is not None}
-            obstacle = call.seal(outputs, saved) or self._obstacle
+            saved = set(map(id, map(_dereference, filter(None, map(_anchor, slots)))))
+            obstacle = call.seal(outputs, saved) or (BACKWARD_INSIDE if self.ran_backward else None)
             plan = plan_for(self.site, slots, outputs, numbers)
             if plan.has_users_function:
                 _give_weights_back(slots, outputs, numbers)
-            call.skips_code = self._is_awaited()
+            call.skips_code = self.context is not None and self._is_awaited()
             if obstacle is not None and not call.skips_code:
                 self._give_up(obstacle, slots)
                 return
             call.check.follow(plan, slots, outputs)
             # The caller may change an output in place and then drop it.
-            owners = {id(owner_of(tensor)) for tensor in outputs}
+            owners = set(map(id, map(owner_of, outputs)))
             for slot in slots:
-                if slot.tensor is not None and id(slot.counter and slot.counter()) in owners:
+                if id(slot.counter()) in owners and slot.tensor is not None:
                     slot.watch_version()
             self._policy.at_exit(self)
         if obstacle is not None:
@@ -188,7 +185,7 @@ class Region:
         Contexts that save tensors themselves fetch those tensors' inputs during the recompute. To
         set it off in time, they save an empty tensor at the very end.
         """
-        context, last = self._backward.context, self._backward.slots[-1]()
+        context, last = self.context, self.slots[-1]()
         if context is None or context.cache is not None or last is None:
             return False
         return 0 in last.metadata[2]
@@ -204,25 +201,24 @@ class Region:
 
     @property
     def is_selective(self) -> bool:
-        return self._backward.context is not None and self._backward.context.cache is not None
+        return self.context is not None and self.context.cache is not None
 
     def storages(self) -> set[StorageKey]:
-        slots = self._backward.live_slots()
+        slots = self.live_slots()
         return storages_of(s.tensor for s in slots if s.tensor is not None and not s.is_parameter)
 
     def release(self) -> None:
-        slots = self._backward.live_slots()
+        slots = self.live_slots()
         with unobserved():
             if self._row is not None:
                 self._count_released(slots)
             self._call.check.sample(slots)
-            for slot in slots:
-                slot.release()
+            release(slots)
         self._enter(Phase.RELEASED)
 
     def _count_released(self, slots: list[Slot]) -> None:
         assert self._row is not None
-        storages, context = _activations(slots), self._backward.context
+        storages, context = _activations(slots), self.context
         if self.phase is Phase.HELD:
             self._row.count_kept(-total_bytes(storages), WITHIN_BUDGET)
         if context is not None and context.cache is not None:
@@ -239,11 +235,10 @@ class Region:
         """Without a reason nothing is reported: the forward has failed, or has saved nothing."""
         if self.phase is not Phase.KEPT:
             self._hold(Phase.KEPT, reason)
-            self._backward.forget_call()
-            del self._call
+            self.call = self.context = None
 
     def _hold(self, phase: Phase, reason: str | None) -> None:
-        slots = self._backward.live_slots()
+        slots = self.live_slots()
         for slot in slots:
             slot.keep()
         if self._row is not None and reason is not None:
@@ -251,15 +246,9 @@ class Region:
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
-        self.phase, self._backward.is_released = phase, phase is Phase.RELEASED
-        self._at_each_save, self._lasting, self._released_at_save = [], frozenset(), set()
+        self.phase, self._at_each_save = phase, ()
+        self._lasting, self._released_at_save = frozenset(), frozenset()
         self._policy = policy.DEFAULT
-
-
-@never_compiled
-def _unpack(slot: Slot) -> Tensor:
-    region: Region = slot.region  # type: ignore[assignment]
-    return region.unpack(slot)
 
 
 def _activations(slots: Sequence[Slot]) -> set[StorageKey]:

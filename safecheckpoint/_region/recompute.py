@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from .._base.tensors import owner_of, tensors_in
+from .._base.tensors import tensors_in
 from .._call import Call, Rerun
 from .._check.verdict import mismatch_error
 from .._options import Context
-from .._saved.slot import Slot, describe, metadata_of
+from .._saved.slot import Slot, describe, metadata_of, usual_metadata
 from .._torch.compiler import never_compiled
 from .._torch.hooks import pop_hooks, push_hooks
 from .._torch.modes import set_grad_enabled, unobserved
 from .._torch.modules import has_cleanup_hooks
 from .._torch.stock import mark_as_checkpoint_hook, selective_cache
+from .._torch.tensors import base_of
+
+_index = attrgetter("index")
 
 
 def differentiable_outputs(output: object) -> list[Tensor]:
@@ -92,12 +96,15 @@ def _unpack(tensor: Tensor) -> Tensor:
 class _Collector:
     def __init__(self, call: Call, rerun: Rerun, slots: list[Slot]) -> None:
         self.call, self.rerun, check = call, rerun, call.check
-        self.slots, self.last = {slot.index: slot for slot in slots}, slots[-1].index
+        self.slots, self.last = dict(zip(map(_index, slots), slots, strict=True)), slots[-1].index
         self.tensors: dict[int, Tensor] = {}
         self.count, self.has_stopped = 0, False
         self.may_stop = call.options.early_stop and not (check.needs_outputs or rerun.must_finish)
         self.compares_metadata = check.compares_metadata
-        self.sampled_now = check.sampled_at_save & check.plan.compared - check.plan.filled_later
+        # The slots that are sampled or probed at the moment when they are saved.
+        self.looked_at: Container[int] = self.slots if rerun.probe else check.sampled_at_save
+        if check.sampled_at_save and not rerun.probe:
+            self.looked_at = check.sampled_at_save & check.plan.compared - check.plan.filled_later
 
     def run(self, context: Context | None) -> None:
         rerun, trace, was_enabled = self.rerun, self.call.check.trace, torch.is_grad_enabled()
@@ -134,19 +141,25 @@ class _Collector:
         if (slot := self.slots.get(index)) is not None:
             self.tensors[index] = held
             if self.compares_metadata:
-                if metadata_of(held) != slot.metadata:
+                now = metadata_of(held) if held.is_nested else usual_metadata(held)
+                if now != slot.metadata:
                     self._note_other_metadata(slot, held)
-                if slot.anchor is not None and slot.anchor() is not owner_of(tensor):
-                    self.may_stop = False  # It may be another weight. The outputs will tell.
-            if self.rerun.probe is not None:
-                self.rerun.probe.poison(index, held)
-            elif index in self.sampled_now and (samples := self.rerun.samples) is not None:
-                with unobserved():
-                    samples.take([(index, held)])
-                    samples.join()
+                if slot.anchor is not None and (anchor := slot.anchor()) is not tensor:
+                    # If it is another weight, the outputs will tell.
+                    self.may_stop &= anchor is base_of(tensor) and anchor is not None
+            if index in self.looked_at:
+                self._look_at(index, held)
         if index >= self.last and self.may_stop:
             self._stop()
         return held
+
+    def _look_at(self, index: int, tensor: Tensor) -> None:
+        if self.rerun.probe is not None:
+            self.rerun.probe.poison(index, tensor)
+        elif (samples := self.rerun.samples) is not None:
+            with unobserved():
+                samples.take([(index, tensor)])
+                samples.join()
 
     def _note_other_metadata(self, slot: Slot, tensor: Tensor) -> None:
         then, now = describe(slot.metadata), describe(metadata_of(tensor))
@@ -163,4 +176,4 @@ class _Collector:
                 self.may_stop = False
                 return
             self.rerun.stopped_midway, self.has_stopped = is_midway, True
-        raise _StopAndClean if has_cleanup_hooks(self.call.snapshot.modules()) else _Stop
+        raise _StopAndClean if has_cleanup_hooks(self.call.snapshot.modules) else _Stop

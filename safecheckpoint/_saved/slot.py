@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._base.tensors import readable, version_counter_of
 from .._torch.engine import PythonNode, next_sequence_number, sequence_number
@@ -25,10 +27,13 @@ OUTSIDE = -1  # the producer of a differentiable tensor that the region did not 
 # small is cheaper to keep.
 _TINY_BYTES = 32
 
+# That of any tensor but a nested one.
+usual_metadata: Callable[[Tensor], Metadata] = attrgetter("dtype", "device", "shape")
+
 
 def metadata_of(tensor: Tensor) -> Metadata:
     if not tensor.is_nested:
-        return tensor.dtype, tensor.device, tensor.shape
+        return usual_metadata(tensor)
     # A jagged size is a new symbol in each pass.
     return tensor.dtype, tensor.device, (tensor.size(0), f"jagged in {tensor.dim()} dimensions")
 
@@ -38,56 +43,60 @@ def describe(metadata: Metadata) -> str:
     return f"shape {list(shape)}, {dtype}, on {device}"
 
 
-class _WeaklyHeld:
-    __slots__ = ("__weakref__",)  # A dataclass can only add this itself from Python 3.11.
-
-
-@dataclass(eq=False, slots=True, init=False)
-class Slot(_WeaklyHeld):
+@dataclass(eq=False, init=False)
+class Slot:
     region: object  # The graph keeps the region alive through its slots.
     index: int  # how many tensors the region had saved before this one
     tensor: Tensor | None  # None once it has been released
     metadata: Metadata
     version: int  # the tensor's, when it was saved
     # Gives a tensor that counts this one's in-place changes, while any is left to change.
-    counter: Callable[[], Tensor | None] | None
+    counter: Callable[[], Tensor | None]
+    saver: int  # the graph node that saved the tensor, counted from the region's first
+    # The node that computed it. None if it is a weight, or is not differentiable.
+    producer: int | None = None
     # Gives the parameter, buffer or argument that this is, or is a view of. If the recompute saves
     # the same object, there are no values to compare. None for an activation.
-    anchor: Callable[[], Tensor | None] | None
-    is_parameter: bool
-    saver: int  # the graph node that saved the tensor, counted from the region's first
-    producer: int | None  # the node that computed it; None if it is a weight, or not differentiable
+    anchor: Callable[[], Tensor | None] | None = None
+    is_parameter: bool = False
     # Turns the recomputed tensor into the one that the backward gets, where they differ.
-    stand_in: Callable[[Tensor], Tensor] | None
-    is_hooked: bool  # whether its node has a hook that frees the recomputed tensor
+    stand_in: Callable[[Tensor], Tensor] | None = None
+    is_hooked: bool = False  # whether its node has a hook that frees the recomputed tensor
 
     def __init__(
         self, region: object, index: int, tensor: Tensor, lasting: Container[int], first_node: int
     ) -> None:
         """``lasting`` has the ids of the buffers and arguments that will be there again."""
-        self.region, self.index, self.is_hooked = region, index, False
-        self.metadata, self.version = metadata_of(tensor), version_of(tensor)
+        self.region = region
+        self.index = index
+        self.version = version_of(tensor)
+        if type(tensor) is Tensor and not tensor.is_nested:  # This is ``metadata_of``, but quicker.
+            self.metadata = usual_metadata(tensor)
+        else:
+            self.metadata, self.stand_in = metadata_of(tensor), _with_offsets_of(tensor)
         if (owner := base_of(tensor)) is None:
             owner = tensor
-        counter = self.counter = weakref.ref(owner)
-        is_weight = self.is_parameter = type(owner) is not Tensor and is_parameter(owner)
-        self.anchor = counter if is_weight or id(owner) in lasting else None
+        self.counter = weakref.ref(owner)
         saver = self.saver = next_sequence_number() - 1 - first_node
-        self.stand_in = None if type(tensor) is Tensor else _with_offsets_of(tensor)
-        self.producer = None
-        if not is_weight and tensor.requires_grad:
-            node = tensor.grad_fn
-            producer = OUTSIDE if node is None else sequence_number(node) - first_node
-            self.producer = producer if producer > OUTSIDE else OUTSIDE
-            if producer >= saver or isinstance(node, PythonNode):
-                tensor = tensor.detach()  # A node that held its own output would never be freed.
+        if type(owner) is not Tensor and (type(owner) is Parameter or is_parameter(owner)):
+            self.anchor, self.is_parameter = self.counter, True
+        else:
+            if id(owner) in lasting:
+                self.anchor = self.counter
+            if (node := tensor.grad_fn) is not None:
+                producer = sequence_number(node) - first_node
+                self.producer = producer if producer > OUTSIDE else OUTSIDE
+                if producer >= saver or isinstance(node, PythonNode):
+                    tensor = (
+                        tensor.detach()
+                    )  # A node that held its own output would never be freed.
+            elif tensor.requires_grad:
+                self.producer = OUTSIDE
         self.tensor = tensor
 
     def current_version(self) -> int:
-        counter = self.tensor
-        if counter is None and (self.counter is None or (counter := self.counter()) is None):
-            return self.version
-        return version_of(counter)
+        counter = self.counter() if self.tensor is None else self.tensor
+        return self.version if counter is None else version_of(counter)
 
     def watch_version(self) -> None:
         """Go on counting in-place changes after the tensor itself has been freed."""
@@ -106,17 +115,15 @@ class Slot(_WeaklyHeld):
         if tensor is not None and not (self.is_parameter and base_of(tensor) is None):
             self.tensor = tensor.detach() if tensor.requires_grad else tensor
 
-    def release(self) -> None:
-        tensor = self.tensor
-        if tensor is None:
-            return
-        if version_of(tensor) != self.version:
-            self.watch_version()
-        elif self.producer is None and self.anchor is None and _is_tiny(tensor):
-            self.stand_in = functools.partial(_instead, tensor)
-        self.tensor = tensor = None
-        if self.counter is not None and self.counter() is None:
-            self.counter = None
+
+def release(slots: Iterable[Slot]) -> None:
+    for slot in slots:
+        if (tensor := slot.tensor) is not None:
+            if version_of(tensor) != slot.version:
+                slot.watch_version()
+            elif slot.producer is None and slot.anchor is None and _is_tiny(tensor):
+                slot.stand_in = functools.partial(_instead, tensor)
+            slot.tensor = None
 
 
 def _with_offsets_of(nested: Tensor) -> Callable[[Tensor], Tensor] | None:
@@ -131,6 +138,10 @@ def _instead(kept: Tensor, _recomputed: Tensor) -> Tensor:
 
 
 def _is_tiny(tensor: Tensor) -> bool:
-    if tensor.numel() > _TINY_BYTES or type(tensor) is not Tensor or readable(tensor) is None:
+    if (
+        type(tensor) is not Tensor
+        or tensor.numel() * tensor.element_size() > _TINY_BYTES
+        or readable(tensor) is None
+    ):
         return False
     return tensor.untyped_storage().nbytes() <= _TINY_BYTES

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._base.elements import Sample, bytes_of, sample_of
@@ -33,6 +34,8 @@ class Copy:
     # of its own, so that our writes do not trouble a backward that is still to come.
     memory: Tensor
     values: bytes | Tensor  # bytes if it is contiguous and on the CPU, and else a clone
+    view: memoryview | None  # of its memory, if the values are bytes
+    place: tuple[int, int, torch.Size]  # its address, its storage's size and its shape
     version: int
     is_foreign: bool  # whether numpy, a file or another process has a part in its memory
 
@@ -41,15 +44,17 @@ class Copy:
         """None for a tensor that cannot be read, or cannot be written."""
         if (latest := _latest.get(id(tensor))) is not None and latest.is_current():
             return latest
-        if (data := safely_readable(tensor)) is None:
-            return None
-        if not data.is_contiguous() and 0 in data.stride():
-            return None
+        data, view = tensor, memory_of(tensor) if type(tensor) is Tensor else None
+        is_foreign = view is not None and (is_borrowed(data) or is_shared(data))
+        if view is None or is_foreign:
+            if (inner := safely_readable(tensor)) is None:
+                return None
+            data, is_foreign = inner, is_borrowed(inner) or is_shared(inner)
+            if not data.is_contiguous() and 0 in data.stride():
+                return None
         memory = data.data
-        view = memory_of(memory) if type(memory) is Tensor else None
         values = memory.clone() if view is None else view.tobytes()
-        is_foreign = is_borrowed(data) or is_shared(data)
-        copy = cls(tensor, data, memory, values, version_of(tensor), is_foreign)
+        copy = cls(tensor, data, memory, values, view, _place(data), version_of(tensor), is_foreign)
         if data.is_cpu:
             _latest[id(tensor)] = copy
         return copy
@@ -59,30 +64,33 @@ class Copy:
 
     def is_current(self) -> bool:
         """False on an accelerator too, where finding out would synchronise."""
-        data, values = self.data, self.values
-        if not data.is_cpu or self.is_bumped() or self._has_moved():
+        data, view = self.data, self.view
+        if version_of(self.tensor) != self.version or _place(data) != self.place:
             return False
-        if (self.is_foreign or isinstance(values, Tensor)) and safely_readable(data) is None:
+        if self.is_foreign and safely_readable(data) is None:
             return False
-        if isinstance(values, Tensor):
-            return bytes_of(data) == bytes_of(values)
-        return (view := memory_of(self.memory)) is not None and view.tobytes() == values
-
-    def _has_moved(self) -> bool:
-        data, memory = self.data, self.memory
-        return data.data_ptr() != memory.data_ptr() or data.shape != memory.shape
+        if view is not None:
+            return view.tobytes() == self.values
+        return data.is_cpu and bytes_of(data) == bytes_of(self.values)  # type: ignore[arg-type]
 
     def put_back(self) -> None:
-        if self.is_current() or safely_readable(self.memory) is None:
-            return
-        if self._has_moved():
-            self.data.data = self.memory
+        data, view = self.data, self.view
+        if self.is_foreign or view is None or _place(data) != self.place:
+            if self.is_current() or safely_readable(self.memory) is None:
+                return
+            if data.data_ptr() != self.memory.data_ptr() or data.shape != self.memory.shape:
+                data.data = self.memory
+            view = view and memory_of(self.memory)  # Its storage may have been given new memory.
         if isinstance(self.values, Tensor):
             self.memory.copy_(self.values)
-        elif (view := memory_of(self.memory)) is not None:
+        elif view is not None and view.tobytes() != self.values:
             view[:] = self.values
-        if self.is_bumped():
+        if version_of(self.tensor) != self.version:
             set_version(self.tensor, self.version)
+
+
+def _place(data: Tensor) -> tuple[int, int, torch.Size]:
+    return data.data_ptr(), data.untyped_storage().nbytes(), data.shape
 
 
 @dataclass(eq=False, slots=True)
@@ -115,15 +123,17 @@ class Values:
             if before.is_current():
                 replay.watch(lambda: not before.is_current(), before.put_back)
                 return
-        if (today := Copy.of(before.tensor)) is None:
+        after = self.after
+        today = after if isinstance(after, Copy) and after.is_current() else Copy.of(before.tensor)
+        if today is None:
             return
         replay.undo(today.put_back)
         replay.changed(*([self.name] if before.data.is_cpu or before.is_bumped() else []))
         if not (self.is_written and replay.attempt.keeps_writes):
             before.put_back()
-        elif isinstance(self.after, Copy):
-            self.after.put_back()
-        elif self.after != today.version:
+        elif isinstance(after, Copy):
+            after.put_back()
+        elif after != today.version:
             before.put_back()
 
 

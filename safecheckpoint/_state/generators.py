@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.elements import bytes_of, same_values
-from .._base.raw import object_memory
+from .._base.elements import same_values
+from .._base.raw import bytes_of_new, object_memory
 
 TORCH = "torch's random stream"
 
@@ -38,7 +38,7 @@ class _CpuReader:
 
     def read(self) -> Tensor:
         state, (last_contents, find_last) = torch.default_generator.get_state(), self._last
-        contents = bytes_of(state)
+        contents = bytes_of_new(state)
         if contents == last_contents and (last := find_last()) is not None:
             return last
         self._last = contents, weakref.ref(state)

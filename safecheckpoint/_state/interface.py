@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -40,6 +41,8 @@ class State:
     is_data: ClassVar[bool] = True
     # The process-wide things that it may rewind. See ``Replay.occupy``.
     resources: Sequence[Hashable] = ()
+    # ``seal`` sets this to False if there is nothing to rewind. The state is then dropped.
+    is_needed = True
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -57,13 +60,15 @@ class State:
         """
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Forward:
     """One forward: what the kinds ask of it while it runs, and what they learn from it."""
 
     site: Site  # where the call was made
     preserve_rng_state: bool  # the call's option
     compares_values: bool  # whether a recompute that is wrong would be noticed
+    accelerator: str | None  # the type of the process's, if it has one
+    is_distributed: bool  # whether the process is part of a job
     first_node: int  # the number that the forward's first graph node gets
     # Called whenever the forward saves a tensor: with the parameter that it is, if it is one.
     at_each_save: list[Callable[[Tensor | None], None]] = field(default_factory=list)
@@ -77,8 +82,10 @@ class Forward:
     writes: set[str] = field(default_factory=set)  # the names of the entries that it wrote
     writers: list[nn.Module] = field(default_factory=list)  # the modules that own those entries
     replaced: list[object] = field(default_factory=list)  # the values that those entries lost
+    rebinds: bool = False  # whether any of them is an attribute, and not a tensor's values
     is_visible: bool = True  # whether ``outputs`` and ``saved`` show what it used
     _used: set[int] | None = None  # caches ``used``
+    _used_trees: dict[Forest, list[int]] = field(default_factory=dict)  # and ``used_trees``
 
     def wrote(self, name: str, owner: nn.Module | None = None, replaced: object = None) -> None:
         self.writes.add(name)
@@ -97,7 +104,13 @@ class Forward:
         """The numbers of the trees that it has visibly used. The first always counts."""
         if len(forest.trees) == 1 or not self.is_visible:
             return range(len(forest.trees))
-        return sorted({0, *(forest.tree_of.get(key, 0) for key in self.used())})
+        if forest not in self._used_trees:
+            self._used_trees[forest] = sorted({0, *map(forest.tree_of.get, self.used(), repeat(0))})
+        return self._used_trees[forest]
+
+    def also_used(self, forest: Forest, numbers: Iterable[int]) -> None:
+        """There is other evidence of use, such as a buffer that has changed."""
+        self._used_trees[forest] = sorted({*self.used_trees(forest), *numbers})
 
 
 class Attempt(NamedTuple):
@@ -109,7 +122,7 @@ class Attempt(NamedTuple):
     keeps_writes: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Replay:
     """One attempt at the recompute. The kinds use its methods; the fields are for its callers."""
 
@@ -122,7 +135,9 @@ class Replay:
     # The arguments that have come back through saved-tensor hooks. The attempts share these.
     unpacked: dict[int, Tensor] = field(default_factory=dict)
     undos: list[Action] = field(default_factory=list)  # see ``undo``
-    watches: list[tuple[Callable[[], bool], Action]] = field(default_factory=list)  # see ``watch``
+    watches: list[tuple[Callable[[], bool] | None, Action]] = field(
+        default_factory=list
+    )  # see ``watch``
     wrappers: list[Callable[[Action], object]] = field(default_factory=list)  # see ``run_inside``
     on_rescue: list[Action] = field(default_factory=list)  # see ``skip``
     occupied: set[Hashable] = field(default_factory=set)  # see ``occupy``
@@ -146,7 +161,7 @@ class Replay:
         self.watches.append((differs, put_back))
 
     def undo_if_failed(self, action: Action) -> None:
-        self.watches.append((lambda: False, action))
+        self.watches.append((None, action))
 
     def note(self, *names: str) -> None:
         """Something that no other thread can see has been rewound. The report shows the names."""
@@ -179,4 +194,7 @@ class Replay:
 
     def is_midway(self) -> bool:
         """Whether stopping here would leave an untouched entry changed."""
-        return any(differs() for differs, _ in self.watches)
+        for differs, _ in self.watches:  # noqa: SIM110, as a generator would cost a call for each
+            if differs is not None and differs():
+                return True
+        return False

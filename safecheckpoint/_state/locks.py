@@ -14,6 +14,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -43,12 +44,13 @@ class Claim:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.owner = Owner()
+        self.owner, self.has_run_forward = Owner(), False
 
 
 this_thread = _Thread()
 _claims: dict[Claim, None] = {}
 _mutex = threading.Lock()
+_forward_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def is_recomputing() -> bool:
@@ -77,7 +79,22 @@ def carry_recomputing(function: Callable[[], T]) -> Callable[[], T]:
     return carried
 
 
+def note_forward() -> None:
+    if not this_thread.has_run_forward:
+        this_thread.has_run_forward = True
+        _forward_threads.add(threading.current_thread())
+
+
+def has_other_forwards() -> bool:
+    """Whether any other living thread has made a checkpointed call."""
+    return len(_forward_threads) > 1 and sum(t.is_alive() for t in list(_forward_threads)) > 1
+
+
 def acquire(claim: Claim) -> None:
+    with _mutex:
+        if not _claims:
+            _claims[claim] = None
+            return
     passed: set[Claim] = set()
     while True:
         with _mutex:

@@ -6,8 +6,8 @@ Whatever happens during a replay, today's state comes back, also when Ctrl-C arr
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from itertools import chain
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 
 from torch import nn
 
@@ -20,25 +20,33 @@ from .kinds import KINDS
 from .walk import Reach
 
 _TRIES_TO_UNDO = 3
+_CAPTURE = [kind.capture for kind in KINDS]
+_CAPTURE_DATA = [kind.capture for kind in KINDS if kind.is_data]
+_is_needed = attrgetter("is_needed")
 
 
 class Snapshot:
     def __init__(self, reach: Reach, forward: Forward, only_data: bool = False) -> None:
         """Call this unobserved, just before the forward."""
+        locks.note_forward()
         self._states: list[State] = []
-        for kind in KINDS:
-            if kind.is_data or not only_data:
-                self._states += kind.capture(reach, forward)
-        self._forests = [found.forest for found in reach.forests]
-        self._identities = reach.identities
+        for capture in _CAPTURE_DATA if only_data else _CAPTURE:
+            self._states += capture(reach, forward)
+        self._forests, self._identities = reach.forests, reach.identities
+        # The modules that the call is expected to run.
+        self.modules: Sequence[nn.Module] = ()
+        for found in reach.forests:
+            self.modules = [*self.modules, *found.modules()] if self.modules else found.modules()
 
     def seal(self, forward: Forward) -> Obstacle | None:
         """Call this unobserved, when the forward has ended. Returns why it cannot be replayed."""
         obstacles = [state.seal(forward) for state in self._states]
+        self._states = list(filter(_is_needed, self._states))
+        for forest, focus, _, _ in self._forests:
+            if focus.site is not None:
+                focus.learn(forward.used_trees(forest))
+        self._forests = ()
         return next(filter(None, obstacles), None)
-
-    def modules(self) -> Iterator[nn.Module]:
-        return chain.from_iterable([forest.modules for forest in self._forests])
 
     def replay(self, replay: Replay, prepare: Callable[[], Action]) -> None:
         """Rewind the state, run the recompute, and restore today's state.
@@ -101,7 +109,7 @@ class Snapshot:
             set_multithreading_enabled(False)
 
     def _data(self) -> set[Hashable]:
-        return {*self._identities, *map(id, self.modules())}
+        return {*self._identities, *map(id, self.modules)}
 
     def _footprint(self) -> set[Hashable]:
         return self._data().union(*(state.resources for state in self._states))

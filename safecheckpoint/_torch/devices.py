@@ -22,12 +22,8 @@ def _type_of(accelerator: torch.device) -> str | None:
     return None if accelerator.type == "cpu" else accelerator.type
 
 
-def autocast_devices() -> tuple[str, ...]:
-    return _autocast_devices(accelerator_type())
-
-
 @functools.cache
-def _autocast_devices(accelerator: str | None) -> tuple[str, ...]:
+def autocast_devices(accelerator: str | None) -> tuple[str, ...]:
     usable = accelerator is not None and torch.amp.is_autocast_available(accelerator)
     return ("cpu", accelerator) if accelerator and usable else ("cpu",)
 

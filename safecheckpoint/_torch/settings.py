@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 Setting = tuple[str, Callable[[], Any], Callable[[Any], Any]]
 
 _C: Any = torch._C
+attention_order: Callable[[], list[int]] = _C._get_sdp_priority_order
 
 
 def _if_readable(read: Callable[[], Any]) -> Callable[[], Any]:
@@ -36,7 +37,7 @@ def process_settings() -> list[Setting]:
         )
         settings.append(("attention backend", get, put))
     settings += [
-        ("attention backend", _C._get_sdp_priority_order, _C._set_sdp_priority_order),
+        ("attention backend", attention_order, _C._set_sdp_priority_order),
         ("deterministic algorithms", _C._get_deterministic_algorithms, _set_deterministic),
         ("deterministic algorithms", _C._get_deterministic_algorithms_warn_only, _set_warn_only),
         ("cuDNN flags", _C._get_cudnn_enabled, _C._set_cudnn_enabled),

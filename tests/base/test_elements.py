@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import run_code
 
-from safecheckpoint._base.elements import SAMPLE_SIZE, bytes_of, pick, pick_bytes, same_values
+from safecheckpoint._base.elements import SAMPLE_SIZE, bytes_of, pick, read_sample, same_values
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 
@@ -32,14 +32,16 @@ def test_any_view_is_read_as_the_operators_read_it(dtype):
         tensor = random_view(chance, dtype)
         sample = pick(tensor)
         assert 1 <= sample.numel() <= SAMPLE_SIZE
-        assert pick_bytes(tensor) == by_operators(sample) == pick_bytes(tensor.contiguous())
+        assert (
+            read_sample(tensor) == (dtype, by_operators(sample)) == read_sample(tensor.contiguous())
+        )
         assert bytes_of(tensor) == by_operators(tensor)
 
 
 def test_lazy_signs_are_resolved():
     values = torch.randn(1, dtype=torch.complex64).conj()
     for tensor in (values, values.imag):
-        assert pick_bytes(tensor) is None
+        assert read_sample(tensor) is None
         assert bytes_of(tensor) == by_operators(tensor)
 
 
@@ -53,7 +55,7 @@ def test_equality_is_bit_for_bit():
 def test_tensors_without_plain_memory_are_not_read():
     printed = run_code("""
         import torch
-        from safecheckpoint._base.elements import pick_bytes
+        from safecheckpoint._base.elements import read_sample
 
         freed = torch.ones(1000, 1000)
         views = [freed, freed[500:], freed.t()]
@@ -66,7 +68,7 @@ def test_tensors_without_plain_memory_are_not_read():
             torch._efficientzerotensor(1000),
             torch._to_functional_tensor(torch.ones(1000)),
         ]
-        print([pick_bytes(tensor) for tensor in views + others])
+        print([read_sample(tensor) for tensor in views + others])
     """)
     assert printed == str([None] * 9)
 
@@ -74,11 +76,11 @@ def test_tensors_without_plain_memory_are_not_read():
 def test_nothing_is_read_past_the_end_of_a_storage():
     printed = run_code("""
         import torch
-        from safecheckpoint._base.elements import pick_bytes, sample_of
+        from safecheckpoint._base.elements import read_sample, sample_of
 
         shrunk = torch.ones(1000, 1000)
         transposed = shrunk.t()
         shrunk.untyped_storage().resize_(40)
-        print(pick_bytes(shrunk), sample_of(shrunk), sample_of(transposed))
+        print(read_sample(shrunk), sample_of(shrunk), sample_of(transposed))
     """)
     assert printed.split() == ["None"] * 3

@@ -1,9 +1,9 @@
 """The kinds of state, one to a file. To add one, write a ``State`` and list it here.
 
-The order of the list does not matter, with one exception: ``Modules`` and ``Buffers`` note which
-modules the forward wrote to, and ``Parameters`` reads that. ``Replaced`` likewise reads what
-``Modules`` and ``Containers`` have noted. The arguments are rewound after all the kinds, by
-``Call``.
+Kinds are rewound independently, so for that their order does not matter. The arguments are rewound
+after all of them, by ``Call``. The order matters only when they are sealed, because some read what
+others have noted on the ``Forward``: ``Buffers`` adds to the trees that were used, and ``Replaced``
+and ``Parameters`` go by the writes that the first three kinds have found.
 """
 
 from ..interface import State
@@ -23,6 +23,6 @@ from .tensors import Tensors
 from .variables import Variables
 
 KINDS: tuple[type[State], ...] = (
-    Modules, Containers, Buffers, Replaced, Parameters, Tensors, Gradients, Variables, Arrays,
+    Buffers, Modules, Containers, Replaced, Parameters, Tensors, Gradients, Variables, Arrays,
     Hooks, HiddenDropout, TorchStreams, OtherStreams, Settings, ContextVariables,
 )  # fmt: skip

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._torch.devices import accelerator_type, autocast_devices
 from ..._torch.modes import count_function_modes, function_modes, set_function_modes
-from ..._torch.settings import Setting, process_settings
+from ..._torch.settings import Setting, attention_order, process_settings
 from ..interface import Forward, Replay, State
 from ..walk import Reach
 
@@ -30,12 +30,13 @@ class _Table(NamedTuple):
     settings: list[Setting]  # The thread's come first. They have no name: torch rewinds them too.
     getters: list[Callable[[], object]]  # of the same
     first_shared: int  # the index of the first that is the whole process's
+    attention_order: int  # the index of that one
 
 
 @functools.cache
 def _table(accelerator: str | None) -> _Table:
     settings: list[Setting] = []
-    for device in autocast_devices():
+    for device in autocast_devices(accelerator):
         for get, put in (
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
@@ -44,7 +45,8 @@ def _table(accelerator: str | None) -> _Table:
     settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
     first_shared = len(settings)
     settings += process_settings()
-    return _Table(settings, [get for _, get, _ in settings], first_shared)
+    getters = [get for _, get, _ in settings]
+    return _Table(settings, getters, first_shared, getters.index(attention_order))
 
 
 @dataclass(eq=False, slots=True)
@@ -83,14 +85,13 @@ class Ambient:
         self.apply()
         _leave_autocast()
 
-    def shared_values(self) -> list[object]:
-        return self.values[self.table.first_shared :]
+    def has_other_shared_values(self) -> bool:
+        """Whether a setting of the whole process differs from this record."""
+        first = self.table.first_shared
+        return list(map(_call, self.table.getters[first:])) != self.values[first:]
 
-    def shared_values_now(self) -> list[object]:
-        return list(map(_call, self.table.getters[self.table.first_shared :]))
 
-
-_usual = [Ambient(_Table([], [], 0), [], [])]
+_usual = [Ambient(_Table([], [], 0, 0), [], [])]
 
 
 def _leave_autocast() -> None:
@@ -108,15 +109,15 @@ class Settings(State):
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        return (cls(Ambient.now()),)
+        return (cls(Ambient.now(_table(forward.accelerator))),)
 
     def seal(self, forward: Forward) -> None:
-        # A setting that the forward changed for good is not rewound. On recent GPUs the first
-        # attention call of a process reorders the backends, and then uses the new order.
-        before = self.ambient
-        if (after := before.shared_values_now()) != before.shared_values():
-            values = before.values[: before.table.first_shared] + after
-            self.ambient = Ambient(before.table, values, before.modes)
+        # On recent GPUs the first attention call of a process reorders the backends for good, and
+        # then uses the new order. So the recompute must use that too.
+        ambient, index = self.ambient, self.ambient.table.attention_order
+        if (order := attention_order()) != ambient.values[index]:
+            self.ambient = Ambient(ambient.table, ambient.values.copy(), ambient.modes)
+            self.ambient.values[index] = order
 
     def rewind(self, replay: Replay) -> None:
         then = self.ambient
@@ -124,7 +125,7 @@ class Settings(State):
         replay.undo(_leave_autocast)
         torch.autocast_increment_nesting()
         if today is then:
-            replay.watch(lambda: then.shared_values_now() != then.shared_values(), today.apply)
+            replay.watch(then.has_other_shared_values, today.apply)
             return
         replay.undo(today.apply)
         if names := then.apply():

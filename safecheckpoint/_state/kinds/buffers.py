@@ -1,16 +1,17 @@
 """The values of the modules' small buffers, and of their other small tensors.
 
-A call that runs one block of a large forest must not copy the buffers of all the others. So there
-the calls of a step share one set of copies, and each renews only those that have gone stale. It
-rewinds the blocks that it has used, and the rest only if the recompute then disagrees.
+A call that runs one block of a large forest must not copy the buffers of all the others. If it has
+a focus, it copies those in focus, and watches the rest through their version counters. Without one,
+the calls of a step share one set of copies, and each renews only those that have gone stale. Either
+way it rewinds the blocks that it has used, and the rest only if the recompute then disagrees.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, count
-from operator import ne
+from operator import is_not, ne
 from typing import cast
 
 import torch
@@ -26,6 +27,10 @@ from ..walk import Reach
 from ..walk.forest import Forest
 from .tensors import changed_in_place
 
+_UNEXPECTED = Obstacle(
+    "it used another block than in earlier steps, whose buffers had not been copied",
+    "do nothing: later calls will copy the buffers of every block",
+)
 _WINDOW_BYTES = 256
 _NO_WINDOW = torch.empty(0, device="cpu"), memoryview(b"")
 
@@ -35,36 +40,39 @@ class Buffers(State):
     """Those of one forest."""
 
     forest: Forest
-    copies: Sequence[Copy | None]  # one for each of ``forest.buffers``
-    shared: _SharedCopies | None  # where those came from, in a large forest; until the forward ends
-    # The values that are always rewound, by their index. Until the forward has ended there are
-    # none.
+    copies: Mapping[int, Copy | None]  # by the index in ``forest.buffers``
+    shared: _SharedCopies | None = None  # where those came from, if any; until the forward ends
+    versions: Sequence[int] = ()  # of all, if only some were copied; until the forward ends
+    # The values that are always rewound, by index. None until the forward has ended.
     used: dict[int, Values] | None = None
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         states = []
-        for forest, _, _ in reach.forests:
-            if len(forest.trees) > 1 and forest.buffers:
+        for forest, focus, _, _ in reach.forests:
+            if not (buffers := forest.buffers):
+                continue
+            if len(forest.trees) == 1:
+                states.append(cls(forest, dict(enumerate(map(Copy.of, buffers)))))
+            elif focus.trees is None:
                 shared = _SharedCopies.of(forest)
-                states.append(cls(forest, shared.copies.copy(), shared))
-            elif forest.buffers:
-                states.append(cls(forest, list(map(Copy.of, forest.buffers)), None))
+                states.append(cls(forest, dict(enumerate(shared.copies)), shared))
+            else:
+                copies = {i: Copy.of(buffers[i]) for n in focus.trees for i in _indices(forest, n)}
+                states.append(cls(forest, copies, None, list(map(version_of, buffers))))
         return states
 
     def seal(self, forward: Forward) -> Obstacle | None:
-        forest, shared, self.shared, self.used = self.forest, self.shared, None, {}
-        numbers = set(forward.used_trees(forest))
-        if shared is not None:
-            # A region that is nested in this one may have renewed some copies meanwhile.
-            renewed = compress(count(), map(ne, shared.copies, self.copies))
-            numbers.update(
-                forest.tree_of[id(forest.buffers[i])] for i in {*renewed, *shared.stale()}
-            )
-            shared.doubted |= numbers
-        for number in numbers:
+        forest, self.used = self.forest, {}
+        if changed := self._changed():
+            forward.also_used(forest, (forest.tree_of[id(forest.buffers[i])] for i in changed))
+        if (shared := cast("_SharedCopies | None", forest.shared.get(Buffers))) is not None:
+            shared.doubted.update(forward.used_trees(forest))
+        for number in forward.used_trees(forest):
             start = forest.buffer_starts[number]
             for index, (tensor, module, name) in enumerate(forest.trees[number].buffers, start):
+                if index not in self.copies:
+                    return _UNEXPECTED
                 if (copy := self.copies[index]) is None:
                     continue
                 if tensor.requires_grad and copy.is_bumped():
@@ -74,22 +82,35 @@ class Buffers(State):
                     forward.wrote(name, module)
         return None
 
+    def _changed(self) -> set[int]:
+        """In a large forest, the indices of the buffers that have visibly changed."""
+        shared, versions, self.shared, self.versions = self.shared, self.versions, None, ()
+        if shared is not None:
+            # A region that is nested in this one may have renewed some copies meanwhile.
+            renewed = compress(count(), map(is_not, shared.copies, self.copies.values()))
+            return shared.stale().union(renewed)
+        return set(compress(count(), map(ne, versions, map(version_of, self.forest.buffers))))
+
     def rewind(self, replay: Replay) -> None:
         # The optimizer and DDP write between two steps, and not always so that we could see it.
         self.forest.shared.pop(Buffers, None)
         used = self.used or {}
         for values in used.values():
             values.rewind(replay)
-        if self.used is not None and len(self.forest.trees) == 1:
+        if self.used is not None and (len(used) == len(self.copies) or len(self.forest.trees) == 1):
             return
         if self.used is not None and not replay.attempt.everything:
             replay.skip()
             return
         names = [name for tree in self.forest.trees for _, _, name in tree.buffers]
-        for index, (copy, name) in enumerate(zip(self.copies, names, strict=True)):
+        for index, copy in self.copies.items():
             if copy is not None and index not in used:
                 # Before the forward has ended, any of them may yet be written.
-                Values(name, copy, is_written=self.used is None).rewind(replay)
+                Values(names[index], copy, is_written=self.used is None).rewind(replay)
+
+
+def _indices(forest: Forest, number: int) -> range:
+    return range(*forest.buffer_starts[number : number + 2])
 
 
 class _SharedCopies:
@@ -123,7 +144,7 @@ class _SharedCopies:
         # BatchNorm bumps the version of one buffer and writes three, so whole trees are renewed.
         stale = {forest.tree_of[id(shared.tensors[index])] for index in shared.stale()}
         for number in stale | shared.doubted:
-            for index in range(*forest.buffer_starts[number : number + 2]):
+            for index in _indices(forest, number):
                 shared._renew(index)
         shared.doubted = set()
         return shared

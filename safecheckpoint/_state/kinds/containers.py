@@ -20,7 +20,9 @@ from ..walk.reach import FoundEntries
 
 @dataclass(eq=False)
 class Containers(State):
-    """All of one call's. Both fields hold live objects, and are emptied when the forward ends."""
+    """All of one call's."""
+
+    is_needed = False
 
     found: Sequence[FoundEntries]
     oversized: Sequence[tuple[Sized, int]]  # those that were too long to freeze, and their lengths
@@ -32,17 +34,16 @@ class Containers(State):
         return (cls(reach.entries, [(container, len(container)) for container in reach.oversized]),)
 
     def seal(self, forward: Forward) -> Obstacle | None:
-        found, oversized = self.found, self.oversized
-        self.found = self.oversized = ()
-        for owner, name, before, frozen in found:
+        for owner, name, before, frozen in self.found:
             frozen.written = written_entries(before, frozen.place(owner, frozen.selects).read())
             for key in frozen.written:
+                forward.rebinds = True
                 forward.wrote(
                     name if frozen.place is Items else f"{name}.{key}", None, before.get(key)
                 )
                 if key in before and key is not WHOLE:
                     frozen.values[key] = without_graphs(frozen.values[key])
-        for container, length in oversized:
+        for container, length in self.oversized:
             if len(container) != length:
                 return Obstacle(
                     f"it changed a {type(container).__name__} too long to copy",

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -31,25 +31,30 @@ class Hooks(State):
     is_data = False
 
     first_id: int  # the id that the forward's first hook gets
-    forests: Sequence[Forest]  # until the forward ends
-    tensors: Sequence[weakref.ref[Tensor]]  # the differentiable ones outside the forests
-    trees: Sequence[Tree] | None = None  # those that the forward used, once it has ended
+    reach: Reach | None  # until the forward ends
+    trees: Sequence[Tree] = ()  # then, those that the forward used
+    tensors: Sequence[weakref.ref[Tensor]] = ()  # and the differentiable ones outside them
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        tensors = [weakref.ref(f.tensor) for f in reach.tensors.values() if f.tensor.requires_grad]
-        return (cls(RemovableHandle.next_id, [found.forest for found in reach.forests], tensors),)
+        return (cls(RemovableHandle.next_id, reach),)
 
     def seal(self, forward: Forward) -> None:
-        if RemovableHandle.next_id == self.first_id:
-            self.trees = self.tensors = ()
-        else:
-            self.trees = [f.trees[n] for f in self.forests for n in forward.used_trees(f)]
-        self.forests = ()
+        self.is_needed = RemovableHandle.next_id != self.first_id
+        if self.is_needed:
+            self._look_in(forward.used_trees)
+        self.reach = None
+
+    def _look_in(self, numbers: Callable[[Forest], Iterable[int]]) -> None:
+        assert self.reach is not None
+        forests = [found.forest for found in self.reach.forests]
+        self.trees = [forest.trees[number] for forest in forests for number in numbers(forest)]
+        tensors = [found.tensor for found in self.reach.tensors.values()]
+        self.tensors = [weakref.ref(tensor) for tensor in tensors if tensor.requires_grad]
 
     def rewind(self, replay: Replay) -> None:
-        if not (self.trees or self.tensors or self.forests):
-            return
+        if self.reach is not None:
+            self._look_in(lambda forest: range(len(forest.trees)))
         today = [(table, len(table)) for table in self._tables()]
         replay.undo(functools.partial(self._remove_new, RemovableHandle.next_id, today))
         # Stopping between a removal and the registration that follows it would lose the hook.
@@ -57,7 +62,7 @@ class Hooks(State):
 
     def _tables(self) -> list[_Table]:
         """Those that hold any hook."""
-        trees = self.trees or [tree for forest in self.forests for tree in forest.trees]
+        trees = self.trees
         tensors = [tensor for reference in self.tensors if (tensor := reference()) is not None]
         tensors += [parameter for tree in trees for parameter in tree.parameters]
         tables = [table for tensor in tensors if (table := tensor_hooks(tensor))]

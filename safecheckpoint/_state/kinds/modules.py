@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -17,7 +18,6 @@ from torch import Tensor, nn
 
 from ..._base.errors import Obstacle
 from ..._base.tensors import owner_of
-from ..._torch.distributed import is_distributed
 from ..._torch.modules import forward_pre_hooks
 from ..._torch.tensors import is_parameter
 from ..entries import (
@@ -32,6 +32,7 @@ from ..entries import (
 )
 from ..interface import Forward, Replay, State
 from ..walk import Reach
+from ..walk.focus import Focus
 from ..walk.forest import Forest
 from ..walk.frozen import Frozen, thaw, without_graphs
 from ..walk.tree import ATTRIBUTES, PARAMETERS, Tree
@@ -49,6 +50,7 @@ class Modules(State):
     """One forest of modules. Trees are known by their numbers in it."""
 
     forest: Forest
+    focus: Focus
     frozen: dict[int, list[object]]  # each tree's deep values
     live: dict[int, list[object]]  # the same as they are, held only until the forward ends
     # The trees that the forward used. Until it has ended, that is all of them.
@@ -56,16 +58,19 @@ class Modules(State):
     # What the forward wrote, by tree and then by table.
     written: dict[int, dict[int, Written]] = field(default_factory=dict)
     # The ids of the parameter tables of the modules whose weights something else manages.
-    swapped: set[int] = field(default_factory=set)
+    swapped: AbstractSet[int] = frozenset()
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         states = []
-        for forest, live, frozen in reach.forests:
-            states.append(state := cls(forest, frozen, live, range(len(forest.trees))))
+        for found in reach.forests:
+            forest, focus, live, frozen = found
+            states.append(state := cls(forest, focus, frozen, live, range(len(forest.trees))))
             # Only hooks and distributed wrappers swap weights back and forth.
-            if is_distributed() or any(map(forward_pre_hooks, forest.modules)):
-                forward.at_each_save.append(_SwapWatch(forest, state.swapped))
+            if forward.is_distributed or any(map(forward_pre_hooks, found.modules())):
+                watch = _SwapWatch(found.trees())
+                state.swapped = watch.swapped
+                forward.at_each_save.append(watch)
         return states
 
     def seal(self, forward: Forward) -> Obstacle | None:
@@ -92,7 +97,7 @@ class Modules(State):
             if table % 4 == PARAMETERS or any(
                 _is_weight(before.get(key)) for key in differing_keys(before, after)
             ):
-                self.swapped.add(id(tree.parameters_beside(table)))
+                self.swapped = self.swapped | {id(tree.parameters_beside(table))}
         return added > 0
 
     def _note_writes(
@@ -104,28 +109,43 @@ class Modules(State):
             if written := written_entries(before, place.read()):
                 self.written.setdefault(number, {})[table] = written
             for key in written:
+                forward.rebinds = True
+                self.forest.written_names.add(tree.name(table, key))
                 forward.wrote(tree.name(table, key), tree.members[table // 4][0], before.get(key))
                 if (table, key) in tree.deep:
                     frozen, index = self.frozen[number], tree.deep.index((table, str(key)))
                     frozen[index] = without_graphs(frozen[index])
 
     def rewind(self, replay: Replay) -> None:
-        forest, numbers = self.forest, {*self.used, *self.forest.deep_trees}
-        # An attribute of a block that was not run may still have been read.
-        if len(numbers) < len(forest.trees) and not forest.flat.is_current():
-            numbers.update(n for n, tree in enumerate(forest.trees) if not tree.flat.is_current())
-        for number in numbers:
+        for number in self.used:
             self._rewind_tree(number, replay)
+        if len(self.used) < len(self.forest.trees):
+            self._rewind_unused(replay)
+
+    def _rewind_unused(self, replay: Replay) -> None:
+        """An attribute of a block that was not run may still have been read."""
+        forest, rewound = self.forest, len(replay.rewound)
+        if self.focus.trees is not None and not replay.attempt.everything:
+            replay.skip(self.focus.give_up)
+            return
+        numbers = set(forest.deep_trees)
+        if not forest.flat.is_current():
+            numbers.update(n for n, tree in enumerate(forest.trees) if not tree.flat.is_current())
+        for number in numbers.difference(self.used):
+            self._rewind_tree(number, replay)
+        # A program that has changed them between the passes is likely to do so in every step.
+        if not forest.written_names.issuperset(replay.rewound[rewound:]):
+            self.focus.give_up()
 
     def _rewind_tree(self, number: int, replay: Replay) -> None:
         tree = self.forest.trees[number]
-        today = then = tree.deep_values()
+        today = then = tree.deep_values() if tree.deep else []
         if today:
             then = [
-                thaw(value, current, replay, tree.name(*place))
-                if isinstance(value, Frozen)
-                else value
-                for value, current, place in zip(self.frozen[number], today, tree.deep, strict=True)
+                thaw(value, current, replay, name) if isinstance(value, Frozen) else value
+                for value, current, name in zip(
+                    self.frozen[number], today, tree.deep_names, strict=True
+                )
             ]
         written = self.written.get(number, {})
         touched = tree.differing_tables(then).union(written)
@@ -175,8 +195,9 @@ def _is_weight(value: object) -> bool:
 class _SwapWatch:
     """Looks, while the forward runs, for weights that are swapped in and then out again."""
 
-    def __init__(self, forest: Forest, swapped: set[int]) -> None:
-        self._tables, self._swapped = forest.parameter_tables, swapped
+    def __init__(self, trees: Iterable[Tree]) -> None:
+        self.swapped: set[int] = set()
+        self._tables = [t for tree in trees for t in filter(None, tree.flat.tables[PARAMETERS::4])]
         self._sizes, self._bindings = list(map(len, self._tables)), self._read()
         self._known = set(map(id, self._bindings))
         self._interval, self._saves = 1 + len(self._bindings) // _BINDINGS_A_SAVE, -1
@@ -193,7 +214,7 @@ class _SwapWatch:
             recorded = iter(self._bindings)
             for table, size in zip(self._tables, self._sizes, strict=True):
                 if not same_items(dict.values(table), list(islice(recorded, size))):
-                    self._swapped.add(id(table))
+                    self.swapped.add(id(table))
             self._sizes, self._bindings = list(map(len, self._tables)), now
             self._known.update(map(id, now))
         self._known.add(id(parameter))

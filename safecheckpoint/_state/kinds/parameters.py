@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter, ne
 from typing import cast
@@ -26,7 +26,7 @@ from ..._base.tensors import is_capturing, safely_readable
 from ..._torch.modes import unobserved
 from ..._torch.tensors import version_of
 from ..copies import watch_values
-from ..entries import Attributes, Entries, Written, rewind_entries, written_entries
+from ..entries import Attributes, Entries, Written, rewind_entries, same_items, written_entries
 from ..interface import Action, Forward, Replay, State
 from ..limits import FIRST_COPY_BYTES, MAX_COPY_BYTES, size_of
 from ..walk import Reach
@@ -44,37 +44,49 @@ class Parameters(State):
     """Those of one forest."""
 
     forest: Forest
-    parameters: Sequence[Tensor]  # all of them; after the forward, those of the trees that it used
+    parameters: Sequence[Tensor]  # those in focus; after the forward, those that it used
     versions: list[int]  # of the same, before the forward
-    flags: bytes  # ``requires_grad`` of all of the forest's
+    flags: bytes  # their ``requires_grad``
     # A frozen parameter is often a buffer in disguise, such as a codebook updated through .data.
     tests: _Tests
     attributes: Sequence[Entries]  # each parameter's own, if any has some; until the forward ends
     # The numbers among those that the forward changed, as they were before it.
-    counters: list[tuple[Attributes, Entries, Written]] = field(default_factory=list)
+    counters: Sequence[tuple[Attributes, Entries, Written]] = ()
     writers: Sequence[nn.Module] = ()  # the modules that the forward wrote to
+    has_flags: bool = False  # whether it wrote attributes, and not only buffers as BatchNorm does
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         states = []
-        for forest, _, _ in reach.forests:
-            if parameters := forest.parameters:
+        for found in reach.forests:
+            if parameters := found.parameters():
                 flags, attributes = bytes(map(_requires_grad, parameters)), []
                 if any(map(_attributes, parameters)):
                     attributes = list(map(dict.copy, map(_attributes, parameters)))
-                tests = _tests(forest) if 0 in flags else {}
+                tests = _tests(found.forest, parameters) if 0 in flags else {}
                 versions = list(map(version_of, parameters))
-                states.append(cls(forest, parameters, versions, flags, tests, attributes))
+                states.append(cls(found.forest, parameters, versions, flags, tests, attributes))
         return states
 
+    def _narrow(self, forward: Forward) -> None:
+        """Go on with the parameters of the trees that were used. Any that is new starts now."""
+        trees = map(self.forest.trees.__getitem__, forward.used_trees(self.forest))
+        used = [parameter for tree in trees for parameter in tree.parameters]
+        if same_items(used, self.parameters):
+            return
+        indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        pairs = [(parameter, indices.get(id(parameter))) for parameter in used]
+        self.versions = [version_of(p) if i is None else self.versions[i] for p, i in pairs]
+        self.flags = bytes([p.requires_grad if i is None else self.flags[i] for p, i in pairs])
+        if attributes := self.attributes:
+            self.attributes = [vars(p) if i is None else attributes[i] for p, i in pairs]
+        self.parameters = used
+
     def seal(self, forward: Forward) -> Obstacle | None:
-        written, forest, attributes = self._first_written(), self.forest, self.attributes
+        written, forest = self._first_written(), self.forest
         if len(forest.trees) > 1:
-            spans = [forest.parameter_starts[n : n + 2] for n in forward.used_trees(forest)]
-            used = [index for span in spans for index in range(*span)]
-            self.parameters = [forest.parameters[index] for index in used]
-            self.versions = [self.versions[index] for index in used]
-            attributes = attributes and [attributes[index] for index in used]
+            self._narrow(forward)
+        attributes = self.attributes
         if self.tests and written is None:
             tests = ((p, self.tests.get(id(p))) for p in self.parameters)
             written = next((parameter for parameter, test in tests if test and test()), None)
@@ -87,7 +99,9 @@ class Parameters(State):
             )
         if attributes or any(map(_attributes, self.parameters)):
             self._note_counters(attributes or [{}] * len(self.parameters), forward)
-        self.writers = [module for module in forward.writers if id(module) in forest.all_ids]
+        if forward.writers:
+            self.writers = [module for module in forward.writers if id(module) in forest.all_ids]
+            self.has_flags = forward.rebinds
         return None
 
     def _note_counters(self, attributes: Sequence[Entries], forward: Forward) -> None:
@@ -102,7 +116,7 @@ class Parameters(State):
             if keys:
                 place = Attributes(parameter, keys.__contains__)
                 then = {key: before[key] for key in keys if key in before}
-                self.counters.append((place, then, written_entries(then, place.read())))
+                self.counters = [*self.counters, (place, then, written_entries(then, place.read()))]
                 forward.wrote(f"Parameter.{keys[0]}")
 
     def rewind(self, replay: Replay) -> None:
@@ -112,7 +126,7 @@ class Parameters(State):
                 f"the parameter {self._name(written)} was modified by an inplace operation "
                 "between the forward and the backward, such as optimizer.step()"
             )
-        if (today := self._flags_now()) == self.flags:
+        if (today := bytes(map(_requires_grad, self.parameters))) == self.flags:
             replay.watch(self._has_other_flags, functools.partial(self._set_flags, today))
         else:
             replay.undo(functools.partial(self._set_flags, today))
@@ -120,7 +134,7 @@ class Parameters(State):
             self._set_flags(self.flags)
         for place, then, counted in self.counters:
             replay.note(*map(str, rewind_entries(place, place.read(), then, counted, replay)))
-        if self.writers:
+        if self.writers and (self.has_flags or replay.is_trial):
             self._guard(replay)
 
     def _guard(self, replay: Replay) -> None:
@@ -153,14 +167,11 @@ class Parameters(State):
             return None
         return next(compress(self.parameters, map(ne, versions, self.versions)))
 
-    def _flags_now(self) -> bytes:
-        return bytes(map(_requires_grad, self.forest.parameters))
-
     def _has_other_flags(self) -> bool:
-        return self._flags_now() != self.flags
+        return bytes(map(_requires_grad, self.parameters)) != self.flags
 
     def _set_flags(self, flags: bytes) -> None:
-        for parameter, flag in zip(self.forest.parameters, flags, strict=True):
+        for parameter, flag in zip(self.parameters, flags, strict=True):
             if parameter.requires_grad != flag:
                 parameter.requires_grad = bool(flag)
 
@@ -173,12 +184,13 @@ class Parameters(State):
         return f"of shape {tuple(parameter.shape)}"
 
 
-def _tests(forest: Forest) -> _Tests:
-    """The calls that each run one block of a large forest share these, until a backward begins."""
-    tests = cast("_Tests | None", forest.shared.get(Parameters))
+def _tests(forest: Forest, parameters: Sequence[Tensor]) -> _Tests:
+    """The calls that look at the whole of a large forest share these, until a backward begins."""
+    is_shared = len(forest.trees) > 1 and parameters is forest.parameters
+    tests = cast("_Tests | None", forest.shared.get(Parameters)) if is_shared else None
     if tests is None:
-        tests = {id(p): watch_values(p) for p in forest.parameters if not p.requires_grad}
-        if len(forest.trees) > 1:
+        tests = {id(p): watch_values(p) for p in parameters if not p.requires_grad}
+        if is_shared:
             forest.shared[Parameters] = tests
     return tests
 

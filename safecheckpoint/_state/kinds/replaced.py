@@ -29,7 +29,9 @@ _replaced, _read, _unread = Lessons[None](), Lessons[None](), Lessons[None]()
 
 @dataclass(eq=False)
 class Replaced(State):
-    found: Sequence[FoundTensor]  # the large tensors that modules and objects own; until the seal
+    is_needed = False
+
+    found: Sequence[FoundTensor]  # the large tensors that modules and objects own
     spy: Spy | None  # if this is the call that is watched
 
     @classmethod
@@ -37,7 +39,7 @@ class Replaced(State):
         found = [
             each
             for each in reach.tensors.values()
-            if each.role is Role.OWNED and each.frozen is not None and not is_small(each.tensor)
+            if each.frozen is not None and each.role is Role.OWNED and not is_small(each.tensor)
         ]
         if not found:
             return ()
@@ -51,7 +53,7 @@ class Replaced(State):
         return (state,)
 
     def seal(self, forward: Forward) -> None:
-        found, spy, self.found, self.spy = self.found, self.spy, (), None
+        found, spy = self.found, self.spy
         lost = {id(tensor) for tensor in tensors_in(forward.replaced)}
         found = [each for each in found if id(each.tensor) in lost]
         for each in found:

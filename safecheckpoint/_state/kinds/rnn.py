@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..._base.errors import Obstacle
-from ..._torch.devices import accelerator_type, rnn_dropout_is_hidden
+from ..._torch.devices import rnn_dropout_is_hidden
 from ..interface import Forward, State
 from ..walk import Reach
 from ..walk.forest import Forest
@@ -21,12 +21,13 @@ from ..walk.forest import Forest
 @dataclass(eq=False)
 class HiddenDropout(State):
     is_data = False
+    is_needed = False
 
     forests: Sequence[Forest]  # those that have a recurrent layer
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        if accelerator_type() is None:
+        if forward.accelerator is None:
             return ()
         forests = [found.forest for found in reach.forests]
         forests = [f for f in forests if any(issubclass(kind, nn.RNNBase) for kind in f.classes)]

@@ -26,6 +26,7 @@ from ..._torch.devices import accelerator_module, accelerator_type
 from .. import exempt
 from ..generators import CPU_STREAM, GLOBAL_STREAMS, TORCH, Stream, same_state, stream_of
 from ..interface import Forward, Replay, State
+from ..locks import has_other_forwards
 from ..walk import Reach
 from ..walk.names import uses_of
 from ..walk.tree import is_torchs
@@ -49,6 +50,11 @@ def _set(stream: Stream, state: object) -> None:
 
 
 def _rewind(stream: Stream, state: object, was_drawn: bool, replay: Replay) -> None:
+    if was_drawn and stream is CPU_STREAM:  # Setting this one is quicker than comparing it.
+        replay.undo(functools.partial(stream.write, torch.default_generator.get_state()))
+        replay.occupy(stream.key)
+        stream.write(state)
+        return
     today = stream.read()
     is_same, restore = same_state(today, state), functools.partial(_set, stream, today)
     if is_same and not was_drawn:
@@ -79,7 +85,7 @@ class TorchStreams(State):
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         state = cls([CPU_STREAM], [CPU_STREAM.read()], (), not forward.preserve_rng_state)
-        if hasattr(module := accelerator_module(), "get_rng_state"):
+        if forward.accelerator and hasattr(module := accelerator_module(), "get_rng_state"):
             state._add_accelerator(reach, forward, module)
         state.drawn = [True] * len(state.streams)
         return (state,)
@@ -101,6 +107,9 @@ class TorchStreams(State):
                 _warn_not_rewound(forward.site)
 
     def seal(self, forward: Forward) -> Obstacle | None:
+        # Knowing that nothing was drawn spares other threads a wait, and else only costs time.
+        if forward.accelerator is None and not self.is_news and not has_other_forwards():
+            return None
         pairs = zip(self.streams, self.states, strict=True)
         self.drawn = [not same_state(stream.read(), state) for stream, state in pairs]
         if self.obstacle is _STATE_UNKNOWN and not _is_started(accelerator_module()):
@@ -169,7 +178,12 @@ class OtherStreams(State):
 
     def seal(self, forward: Forward) -> None:
         functions, self.functions = self.functions, ()
-        self.pairs = [pair for pair in self.pairs if not same_state(pair[0].read(), pair[1])]
+        self.pairs = [
+            (stream, state)
+            for stream, state in self.pairs
+            if (now := stream.read()) is not state and not same_state(now, state)
+        ]
+        self.is_needed = bool(self.pairs)
         if self.pairs and forward.compares_values and threading.active_count() > 1:
             self.doubtful = [
                 stream

@@ -27,7 +27,7 @@ from ..interface import Action, Forward, Replay, State
 from ..spy import Spy
 from ..walk import Reach, Role
 from ..walk.frozen import FrozenTensor, thaw
-from ..walk.reach import FoundTensor
+from ..walk.reach import NAMED, OWNED, POSITIONAL, FoundTensor
 
 # The tensors that a site writes, as (site, name), and those that it was seen to leave as they were.
 _written, _only_read = Lessons[None](), Lessons[None]()
@@ -97,7 +97,7 @@ class Tensors(State):
             self.counter = None
             if self.packed is not None:
                 self.packed.original = self.tensor
-        elif self.role is Role.OWNED or self.role is Role.NAMED:
+        elif self.role in (OWNED, NAMED):
             self.counter = None
         elif self.packed is not None:
             self.counter = version_counter_of(tensor)
@@ -121,14 +121,14 @@ class Tensors(State):
 
     def _meet_change(self, tensor: Tensor | None, replay: Replay) -> None:
         """The tensor was changed in place after the forward, and there is no copy."""
-        if self.role is Role.OWNED or self.role is Role.NAMED:
+        if self.role in (OWNED, NAMED):
             replay.blame(f"{self.name} was changed in place after the forward")
         elif self.packed is not None:
             # A pack hook that offloads has made a copy, which is still as it was.
             data = readable(thaw(self.packed, None, replay, self.name))  # type: ignore[arg-type]
             if data is None or data.data_ptr() == self.address:
                 raise _argument_error(replay.site, self.name)
-        elif self.role is Role.POSITIONAL:
+        elif self.role is POSITIONAL:
             raise _argument_error(replay.site, self.name)
         else:
             # A batch often carries tensors that the function never reads, such as the labels.

@@ -35,7 +35,7 @@ class Variables(State):
             return ()
         assigned = {_key(variable) for variable in reach.variables if variable.is_assigned}
         unique = {_key(variable): variable for variable in reach.variables}
-        bindings = [(each, _read(each)) for key, each in unique.items() if key not in assigned]
+        bindings = [(each, each.read()) for key, each in unique.items() if key not in assigned]
         lengths = {id(v): len(v) for _, v in bindings if isinstance(v, (list, dict))}
         return (cls(bindings, lengths),)
 
@@ -44,13 +44,13 @@ class Variables(State):
         self.bindings = [
             (variable, FrozenTensor.held(value) if _has_graph(value) else value)  # type: ignore[arg-type]
             for variable, value in self.bindings
-            if _read(variable) is value
+            if variable.read() is value
             and not (id(value) in lengths and _collects(value, lengths[id(value)], forward))  # type: ignore[arg-type]
         ]
 
     def rewind(self, replay: Replay) -> None:
         for variable, frozen in self.bindings:
-            today = _read(variable)
+            today = variable.read()
             if today is not frozen and today is not (then := thaw(frozen, today, replay, "")):
                 replay.undo(functools.partial(_write, variable, today))
                 kind = "closure variable" if isinstance(variable.home, CellType) else "global"
@@ -72,15 +72,6 @@ def _collects(container: Sized, length: int, forward: Forward) -> bool:
         return len(container) != length
     nodes = (owner_of(tensor).grad_fn for tensor in tensors_in(container))
     return any(node is not None and sequence_number(node) >= forward.first_node for node in nodes)
-
-
-def _read(variable: Variable) -> object:
-    if not isinstance(variable.home, CellType):
-        return variable.home.get(variable.name, MISSING)
-    try:
-        return variable.home.cell_contents
-    except ValueError:  # The variable was deleted.
-        return MISSING
 
 
 def _write(variable: Variable, value: object) -> None:

@@ -1,32 +1,38 @@
 """The record of all the modules under some roots, which the regions of a step share.
 
 A closure often reaches a whole model and runs one block of it. So a large forest is cut into one
-tree for each block, and a first tree for the modules between them. A call still checks the whole
-record twice, which is quick. The slower work is done only for the trees that it has used.
+tree for each block, and a first tree for the modules between them. ``focus.py`` says which trees a
+call need look at.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import accumulate, chain
+from operator import itemgetter
 from types import FunctionType
 
 import torch
 from torch import Tensor, nn
 
+from ..._base.lessons import Lessons
 from ..._torch.modules import module_tables
 from .. import exempt
-from ..entries import Entries
 from ..limits import MAX_MODULES
+from .focus import WHOLE, Focus
 from .names import Names, follow
 from .tree import CHILDREN, PARAMETERS, Flat, Tree, is_torchs, selection
 
 Member = tuple[nn.Module, Names]
+Roots = dict[int, Member]  # by the module's id
 
 _MODULES_IN_A_BLOCK = 40  # at most
 
+_names = itemgetter(1)
+# The ids of the modules that have been seen to be the root of many blocks.
+large_roots = Lessons[None]()
 _recorded: weakref.WeakValueDictionary[object, Forest] = weakref.WeakValueDictionary()
 
 
@@ -37,14 +43,15 @@ class TooManyModules(Exception):
 class Forest:
     def __init__(self, trees: list[Tree], earlier: Forest | None = None) -> None:
         self.trees = trees
-        self.modules = [module for tree in trees for module, _ in tree.members]
+        self.modules = list(chain.from_iterable([tree.modules for tree in trees]))
         self.flat = trees[0].flat if len(trees) == 1 else _joined([tree.flat for tree in trees])
-        self.parameters: list[Tensor] = [p for tree in trees for p in tree.parameters]
-        self.buffers: list[Tensor] = [b for tree in trees for b, _, _ in tree.buffers]
-        self.lazy: list[Tensor] = [tensor for tree in trees for tensor in tree.lazy]
-        # Where each tree's part of those lists begins, and where the last one's ends.
-        self.parameter_starts = [0, *accumulate(len(tree.parameters) for tree in trees)]
-        self.buffer_starts = [0, *accumulate(len(tree.buffers) for tree in trees)]
+        self.parameters: list[Tensor] = []
+        self.buffers: list[Tensor] = []
+        self.lazy: list[Tensor] = []
+        for tree in trees:
+            self.parameters += tree.parameters
+            self.buffers += [buffer for buffer, _, _ in tree.buffers]
+            self.lazy += tree.lazy
         # The numbers of the trees that have anything for the walk to go on with.
         self.deep_trees = [n for n, tree in enumerate(trees) if tree.deep or tree.unlisted]
         # The code that runs when the modules are called, torch's own aside.
@@ -52,20 +59,33 @@ class Forest:
         self.methods: list[FunctionType] = earlier.methods if earlier else _methods(self.classes)
         # What the kinds of state keep for all the calls that share this record, by kind.
         self.shared: dict[type, object] = {} if earlier is None else earlier.shared
+        # The names of the attributes that those calls have written.
+        self.written_names: set[str] = set() if earlier is None else earlier.written_names
 
     @classmethod
-    def of(cls, roots: Sequence[Member], is_used_whole: bool) -> Forest:
-        """The present record. It is the last one, if that is still held and still right."""
-        key = exempt.revision, is_used_whole, *[(id(root), names) for root, names in roots]
-        forest = _recorded.get(key)
-        if forest is not None and forest.flat.is_current() and forest._has_its_deep_keys():
-            return forest
-        renewed = None if forest is None else forest._renewed()
-        forest = _recorded[key] = renewed or cls(list(map(Tree, _cut(roots, is_used_whole))))
-        return forest
+    def of(
+        cls, roots: Roots, is_used_whole: bool, focus_in: Callable[[Hashable], Focus]
+    ) -> tuple[Forest, Focus]:
+        """The present record, which is the last one if that is still held and still right.
 
-    def _has_its_deep_keys(self) -> bool:
-        return all(map(_has_deep_keys, map(self.trees.__getitem__, self.deep_trees)))
+        Of a large forest, only the trees in focus are known to be right.
+        """
+        key = exempt.revision, is_used_whole, tuple(roots), tuple(map(_names, roots.values()))
+        if (forest := _recorded.get(key)) is not None:
+            focus = WHOLE if len(forest.trees) == 1 else focus_in(hash(key))
+            if forest._is_current(focus.trees):
+                return forest, focus
+            forest = forest._renewed()
+        forest = _recorded[key] = forest or cls(list(map(Tree, _cut(roots, is_used_whole))))
+        return forest, WHOLE if len(forest.trees) == 1 else focus_in(hash(key))
+
+    def _is_current(self, numbers: Sequence[int] | None) -> bool:
+        if numbers is not None:
+            return all(
+                self.trees[n].flat.is_current() and _has_deep_keys(self.trees[n]) for n in numbers
+            )
+        deep_trees = map(self.trees.__getitem__, self.deep_trees)
+        return self.flat.is_current() and all(map(_has_deep_keys, deep_trees))
 
     def _renewed(self) -> Forest | None:
         """Record only the trees that have changed, unless a module has other children by now."""
@@ -84,12 +104,17 @@ class Forest:
         return {id(module) for module, names in members if names is None}
 
     @functools.cached_property
-    def all_ids(self) -> set[int]:
-        return set(map(id, self.modules))
+    def buffer_starts(self) -> list[int]:
+        """Where each tree's part of ``buffers`` begins, and where the last one's ends."""
+        return [0, *accumulate(len(tree.buffers) for tree in self.trees)]
 
     @functools.cached_property
-    def parameter_tables(self) -> list[Entries]:
-        return list(filter(None, self.flat.tables[PARAMETERS::4]))
+    def buffer_ids(self) -> frozenset[int]:
+        return frozenset(map(id, self.buffers))
+
+    @functools.cached_property
+    def all_ids(self) -> set[int]:
+        return set(map(id, self.modules))
 
     @functools.cached_property
     def devices(self) -> set[torch.device]:
@@ -132,20 +157,21 @@ def _methods(classes: Iterable[type]) -> list[FunctionType]:
 
 def _children(module: nn.Module, names: Names) -> Iterable[nn.Module | None]:
     table = module_tables(module)[CHILDREN]
-    if not table:
-        return ()
     if not isinstance(table, dict):  # It is a TorchScript module.
         return module.children()
     selects = selection(module, names)
-    return [child for key, child in dict.items(table) if selects is None or selects(key)]
+    if selects is None:
+        return dict.values(table)
+    return [child for key, child in dict.items(table) if selects(key)]
 
 
-def _cut(roots: Sequence[Member], is_used_whole: bool) -> list[list[Member]]:
+def _cut(roots: Roots, is_used_whole: bool) -> list[list[Member]]:
     """Find the modules under the roots, and group them into trees."""
-    members, parents = list(roots), [-1] * len(roots)
-    seen = {id(None), *exempt.whole, *(id(root) for root, names in roots if names is None)}
-    for index, member in enumerate(members):
-        for child in _children(*member):
+    members, parents = list(roots.values()), [-1] * len(roots)
+    seen = {id(None), *exempt.whole, *(key for key, (_, names) in roots.items() if names is None)}
+    for index, (module, names) in enumerate(members):
+        table = module_tables(module)[CHILDREN]
+        for child in _children(module, names) if table else ():
             if id(child) not in seen and child is not None:
                 seen.add(id(child))
                 members.append((child, None))
@@ -157,6 +183,9 @@ def _cut(roots: Sequence[Member], is_used_whole: bool) -> list[list[Member]]:
     sizes = [1] * len(members)
     for index in range(len(members) - 1, len(roots) - 1, -1):
         sizes[parents[index]] += sizes[index]
+    for key, size in zip(roots, sizes, strict=False):
+        if size > _MODULES_IN_A_BLOCK:
+            large_roots.learn(key)
     # Each block is known by the index of its top module, and the modules between them by -1.
     groups: dict[int, list[Member]] = {-1: []}
     tops: list[int] = []

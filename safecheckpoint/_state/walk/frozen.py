@@ -129,7 +129,7 @@ class FrozenTuple(Frozen):
     items: list[object]  # frozen
 
     def thaw(self, current: object, replay: Replay, name: str) -> object:
-        today = cast(tuple[object, ...], current) if type(current) is self.kind else ()
+        today = cast("tuple[object, ...]", current) if type(current) is self.kind else ()
         items = _thaw_items(self.items, today, replay, name)
         if same_items(items, today):
             return today
@@ -148,10 +148,12 @@ class FrozenCall(Frozen):
     kwargs: dict[str, object]  # frozen
 
     def thaw(self, current: object, replay: Replay, name: str) -> functools.partial[object]:
-        function = cast(Callable[..., object], thaw(self.function, MISSING, replay, "function"))
-        args = [thaw(value, MISSING, replay, "argument") for value in self.args]
-        kwargs = {key: thaw(value, MISSING, replay, key) for key, value in self.kwargs.items()}
-        return functools.partial(function, *args, **kwargs)
+        function, *args = [
+            thaw(value, MISSING, replay, "argument") if isinstance(value, Frozen) else value
+            for value in (self.function, *self.args)
+        ]
+        kwargs = self.kwargs and {k: thaw(v, MISSING, replay, k) for k, v in self.kwargs.items()}
+        return functools.partial(function, *args, **kwargs)  # type: ignore[arg-type, operator, misc]
 
 
 @dataclass(eq=False)

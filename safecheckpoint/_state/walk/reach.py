@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._base.tensors import has_graph
-from ..entries import Entries
+from ..entries import MISSING, Entries
+from .focus import Focus
 from .forest import Forest
 from .frozen import FrozenCall, FrozenEntries, FrozenTensor
+from .tree import Tree
 
 
 class Role(enum.Enum):
@@ -23,6 +25,10 @@ class Role(enum.Enum):
     PASSED = enum.auto()  # It is a keyword argument, or lies in a container that is an argument.
     OWNED = enum.auto()  # It is an attribute of a module or of an object.
     NAMED = enum.auto()  # It is in a closure or a global.
+
+
+# An enum's members are slow to look up, and these are needed for every tensor.
+POSITIONAL, PASSED, OWNED, NAMED = Role
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +44,7 @@ class FoundTensor:
 
     @property
     def is_argument(self) -> bool:
-        return self.role is Role.POSITIONAL or self.role is Role.PASSED
+        return self.role is POSITIONAL or self.role is PASSED
 
     @property
     def is_replaced(self) -> bool:
@@ -48,8 +54,26 @@ class FoundTensor:
 
 class FoundForest(NamedTuple):
     forest: Forest
+    focus: Focus  # the trees that the call is expected to use
     live: dict[int, list[object]]  # the deep values of each tree that has any, by its number
     frozen: dict[int, list[object]]  # the same, frozen
+
+    def trees(self) -> Sequence[Tree]:
+        """Those in focus."""
+        trees, numbers = self.forest.trees, self.focus.trees
+        return trees if numbers is None else [trees[number] for number in numbers]
+
+    def parameters(self) -> Sequence[Tensor]:
+        """Those in focus."""
+        if self.focus.trees is None:
+            return self.forest.parameters
+        return [parameter for tree in self.trees() for parameter in tree.parameters]
+
+    def modules(self) -> Sequence[nn.Module]:
+        """Those in focus."""
+        if self.focus.trees is None:
+            return self.forest.modules
+        return [module for tree in self.trees() for module in tree.modules]
 
 
 class FoundEntries(NamedTuple):
@@ -68,9 +92,16 @@ class Variable(NamedTuple):
     home: CellType | dict[str, object]  # its cell, or its module's globals
     is_assigned: bool  # whether the code that reads it also assigns it
 
+    def read(self) -> object:
+        if not isinstance(self.home, CellType):
+            return self.home.get(self.name, MISSING)
+        try:
+            return self.home.cell_contents
+        except ValueError:  # The variable was deleted.
+            return MISSING
 
-@dataclass(frozen=True, slots=True)
-class Reach:
+
+class Reach(NamedTuple):
     call: FrozenCall  # the function and its arguments
     forests: Sequence[FoundForest]  # the modules, with their parameters and small buffers
     tensors: Mapping[int, FoundTensor]  # all other tensors, by id
@@ -84,19 +115,26 @@ class Reach:
     def lasting_ids(self) -> frozenset[int]:
         """The ids of the buffers and arguments that the recompute will meet as the same objects."""
         ids = frozenset(
-            key
-            for key, found in self.tensors.items()
-            if not found.is_replaced and (found.is_argument or not has_graph(found.tensor))
+            [
+                key
+                for key, found in self.tensors.items()
+                if (found.frozen is None if found.is_argument else not has_graph(found.tensor))
+            ]
         )
-        return ids.union(*(map(id, found.forest.buffers) for found in self.forests))
+        for found in self.forests:
+            if found.forest.buffers:
+                ids |= found.forest.buffer_ids
+        return ids
 
     def unpacks(self) -> list[Callable[[], Tensor]]:
         """The calls that bring back the arguments which went through saved-tensor hooks."""
-        frozen = (found.frozen for found in self.tensors.values())
+        frozen = [found.frozen for found in self.tensors.values()]
         return [each.fetch for each in frozen if each is not None and each.is_packed]
 
     @property
     def identities(self) -> tuple[int, ...]:
         """The ids of the things that a recompute may rewind, modules aside."""
+        if not (self.entries or self.variables):
+            return tuple(self.tensors)
         owners = [id(found.owner) for found in self.entries]
         return *self.tensors, *owners, *[id(variable.home) for variable in self.variables]

@@ -12,9 +12,10 @@ import bisect
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count, repeat
-from operator import is_, is_not, ne
+from itertools import compress, count, filterfalse, repeat
+from operator import is_, is_not, ne, not_
 from types import FunctionType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -27,7 +28,8 @@ from .names import Names
 
 # The tables of a module, in the order in which they are recorded. Each is the live dict.
 ATTRIBUTES, PARAMETERS, BUFFERS, CHILDREN = range(4)
-_HOOK_KEYS = MODULE_INTERNALS - MODULE_KEYS
+_HOOK_KEYS, _TABLE_KEYS = MODULE_INTERNALS - MODULE_KEYS, MODULE_KEYS - {"training"}
+_PLAIN_PARAMETERS = frozenset({nn.Parameter, type(None)})
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +60,8 @@ class Tree:
     # Where each table's entries begin in the flat lists, and where the last one's end.
     starts: list[int] = field(default_factory=list)
     deep: list[tuple[int, str]] = field(default_factory=list)  # table numbers and keys
+    deep_names: list[str] = field(default_factory=list)  # of the same, for messages
+    modules: list[nn.Module] = field(default_factory=list)  # those of ``members``
     parameters: list[Tensor] = field(default_factory=list)  # those without a graph
     lazy: list[Tensor] = field(default_factory=list)  # parameters and buffers with no shape yet
     # The small tensors that need no gradient, each with its module and its name.
@@ -66,52 +70,52 @@ class Tree:
     unlisted: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        flat, is_selective = self.flat, bool(exempt.attributes)
         for module, names in self.members:
-            self._add(module, selection(module, names))
-        flat = self.flat
+            self._add(
+                module, selection(module, names) if is_selective or names is not None else None
+            )
         self.starts.append(len(flat.keys))
         flat.sizes = list(map(len, flat.tables))
         flat.values = list(map(dict.__getitem__, flat.homes, flat.keys))
+        self.deep_names = [self.name(*place) for place in self.deep]
 
     def _add(self, module: nn.Module, selects: Selection) -> None:
         flat, number = self.flat, len(self.flat.tables)
-        attributes, parameters, buffers, children = tables = module_tables(module)
-        if not isinstance(parameters, dict):
-            parameters, buffers, children = {}, {}, {}
-            tables = attributes, parameters, buffers, children
+        tables = module_tables(module)
+        if not isinstance(tables[PARAMETERS], dict):
+            tables = tables[ATTRIBUTES], {}, {}, {}
             self.unlisted += [*module.parameters(False), *module.buffers(False)]
+        self.modules.append(module)
         flat.tables += tables
-        # Wrappers such as torch.compile's turn some of the usual keys into properties.
-        keys = list(attributes.keys() & MODULE_KEYS)
-        for key in attributes.keys() - MODULE_INTERNALS:
-            if selects is None or selects(key):
-                value = attributes[key]
-                if type(value) in ATOMS or self._add_value(value, module, key):
-                    keys.append(key)
-                else:
-                    self.deep.append((number, key))
-        if selects is not None and not selects("training"):
-            keys.remove("training")
-        self.starts.append(len(flat.keys))
-        flat.homes += [attributes] * len(keys)
-        flat.keys += keys
-        for offset, table in ((PARAMETERS, parameters), (BUFFERS, buffers), (CHILDREN, children)):
+        for offset, table in enumerate(tables):
             self.starts.append(len(flat.keys))
-            for key, value in dict.items(table) if table else ():
-                if selects is not None and not selects(key):
-                    continue
-                if offset == PARAMETERS and value is not None:
-                    is_flat = self._add_parameter(value)
-                else:
-                    is_flat = offset != BUFFERS or self._add_value(value, module, key)
-                if is_flat:
-                    flat.homes.append(table)
-                    flat.keys.append(key)
-                else:
-                    self.deep.append((number + offset, key))
+            if not table:
+                continue
+            keys = list(filterfalse(_HOOK_KEYS.__contains__, table) if not offset else table)
+            if selects is not None:
+                keys = [key for key in keys if selects(key) or key in _TABLE_KEYS]
+            # Most tables need no look at each value.
+            values = list(map(dict.__getitem__, repeat(table), keys))
+            if offset == PARAMETERS and _PLAIN_PARAMETERS.issuperset(map(type, values)):
+                self.parameters += _recordable(values)
+            elif offset != CHILDREN:
+                unusual = map(not_, map(ATOMS.__contains__, map(type, values)))
+                for key in list(compress(keys, unusual)):
+                    if key not in _TABLE_KEYS and not self._add_any(offset, table, key, module):
+                        keys.remove(key)
+                        self.deep.append((number + offset, key))
+            flat.homes += [table] * len(keys)
+            flat.keys += keys
+
+    def _add_any(self, offset: int, table: Entries, key: str, module: nn.Module) -> bool:
+        """Return whether an entry can be recorded flat."""
+        value = dict.__getitem__(table, key)
+        if offset == PARAMETERS and isinstance(value, Tensor):
+            return self._add_parameter(value)
+        return self._add_value(value, module, key)
 
     def _add_value(self, value: object, module: nn.Module, key: str) -> bool:
-        """Return whether an attribute or a buffer can be recorded flat."""
         if type(value) is tuple:
             return ATOMS.issuperset(map(type, value))
         if value is None or id(value) in exempt.whole or isinstance(value, enum.Enum):
@@ -136,8 +140,7 @@ class Tree:
             if nn.parameter.is_lazy(value):
                 self.lazy.append(value)
                 return True
-        if not value.is_inference() and id(value) not in exempt.whole:
-            self.parameters.append(value)
+        self.parameters += _recordable([value])
         return True
 
     def deep_values(self) -> list[object]:
@@ -178,7 +181,7 @@ class Tree:
             return table, selects
         if selects is None:
             return table, lambda key: key not in _HOOK_KEYS
-        return table, lambda key: selects(key) or (key in MODULE_KEYS and key != "training")
+        return table, lambda key: selects(key) or key in _TABLE_KEYS
 
     def parameters_beside(self, number: int) -> Entries:
         """The parameter table of the module that has this table."""
@@ -186,6 +189,15 @@ class Tree:
 
     def name(self, number: int, key: object) -> str:
         return f"{type(self.members[number // 4][0]).__name__}.{key}"
+
+
+def _recordable(parameters: list[Any]) -> list[Tensor]:
+    """An inference tensor has no version counter, and cannot change."""
+    return [
+        p
+        for p in parameters
+        if p is not None and not p.is_inference() and id(p) not in exempt.whole
+    ]
 
 
 def selection(owner: object, names: Names) -> Selection:

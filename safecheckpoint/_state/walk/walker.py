@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Sized
-from types import FunctionType, MethodType, SimpleNamespace
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
+from itertools import repeat
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import cast
 
 from torch import Tensor, nn
@@ -21,7 +22,8 @@ from ..._torch.tensors import is_parameter
 from .. import exempt, limits
 from ..entries import COLLECTIONS, MAPPINGS, WHOLE, Attributes, Contents, Items
 from ..limits import ATOMS
-from .forest import Forest
+from .focus import Focus
+from .forest import Forest, Roots, large_roots
 from .frozen import (
     Frozen,
     FrozenCall,
@@ -32,7 +34,18 @@ from .frozen import (
     FrozenTuple,
 )
 from .names import NOTHING, Names, follow, taken_from_self, union, uses_of
-from .reach import FoundEntries, FoundForest, FoundTensor, Reach, Role, Variable
+from .reach import (
+    NAMED,
+    OWNED,
+    PASSED,
+    POSITIONAL,
+    FoundEntries,
+    FoundForest,
+    FoundTensor,
+    Reach,
+    Role,
+    Variable,
+)
 from .tree import is_torchs, selection
 
 _CONTAINERS = (*MAPPINGS, *COLLECTIONS)
@@ -42,25 +55,27 @@ _FOREIGN = {"torch", "safecheckpoint", *sys.stdlib_module_names} - {
     "abc", "argparse", "builtins", "collections", "contextlib", "types", "typing",
 }  # fmt: skip
 _PACKAGE = __name__.partition(".")[0]
-_POSITIONAL, _PASSED, _OWNED, _NAMED = Role
+_MANY_MODULES = 8  # in one container
 
 
 def walk(
     function: object,
     args: Sequence[object],
     kwargs: Mapping[str, object],
+    site: Hashable = None,
     packs_arguments: bool = False,
     detaches_arguments: bool = False,
 ) -> Reach:
     """Find and freeze what a call can reach. Call this unobserved.
 
     Args:
+        site: where the call was made. Without it, large forests are looked at whole.
         packs_arguments: send the arguments through the saved-tensor hooks that are active.
         detaches_arguments: give the recompute new leaves in place of differentiable arguments.
     """
     walker = _Walker(packs_arguments, detaches_arguments)
-    call = walker.freeze_call(function, args, kwargs, _POSITIONAL, 0)
-    walker.record_modules()
+    call = walker.freeze_call(function, args, kwargs, POSITIONAL, 0)
+    walker.record_modules(site, (function, *args, *kwargs.values()))
     return Reach(
         call, walker.forests, walker.tensors, walker.entries, walker.oversized, walker.variables,
         walker.functions, walker.others,
@@ -83,32 +98,70 @@ class _Walker:
         self.frozen_names: dict[int, Names] = {}
         self.searched: dict[int, Names] = {}
         # Modules that have yet to be recorded, by id, and the one that is the function itself.
-        self.roots: dict[int, tuple[nn.Module, Names]] = {}
+        self.roots: Roots = {}
+        self.groups: list[Roots] = []  # the same, for long lists of modules
         self.called: nn.Module | None = None
         self.room = limits.MAX_VALUES
 
-    def record_modules(self) -> None:
-        while self.roots:  # Their attributes can lead to more modules.
-            roots, self.roots = self.roots, {}
-            for known, _, _ in self.forests:
-                roots = {key: root for key, root in roots.items() if key not in known.module_ids}
-            if not roots:
-                return
-            is_used_whole = len(roots) == 1 and id(self.called) in roots
-            forest = Forest.of(list(roots.values()), is_used_whole)
-            found = FoundForest(forest, {}, {})
-            self.forests.append(found)
-            for number in forest.deep_trees:
-                tree = forest.trees[number]
-                found.live[number] = values = tree.deep_values()
-                found.frozen[number] = [
-                    self.freeze(value, tree.name(*place), _OWNED, limits.ATTRIBUTE_OBJECTS, 0)
-                    for value, place in zip(values, tree.deep, strict=True)
-                ]
-                for tensor in tree.unlisted:
-                    self.freeze(tensor, "a TorchScript module's tensor", _OWNED, 0, 0)
-            for method in forest.methods:
-                self.search(method, "a method", limits.NAMED_OBJECTS, 0)
+    def record_modules(self, site: Hashable, given: Sequence[object]) -> None:
+        def focus_in(forest: Hashable) -> Focus:
+            return Focus.of(site, (forest, *self.marks(given))) if site else Focus(None, site)
+
+        while self.roots or self.groups:  # Their attributes can lead to more modules.
+            roots = self.next_roots()
+            for known in self.forests:
+                roots = {k: root for k, root in roots.items() if k not in known.forest.module_ids}
+            if roots:
+                is_used_whole = len(roots) == 1 and id(self.called) in roots
+                self.record(*Forest.of(roots, is_used_whole, focus_in))
+
+    def next_roots(self) -> Roots:
+        """Large ones get a forest each, so that calls which reach different small ones share it."""
+        if self.groups:
+            return self.groups.pop()
+        roots, self.roots = self.roots, {}
+        if len(roots) > 1 and (key := next(filter(large_roots.__contains__, roots), None)):
+            self.roots = roots
+            return {key: roots.pop(key)}
+        return roots
+
+    def marks(self, given: Iterable[object]) -> list[Hashable]:
+        """What tells this call from others that reach the same modules."""
+        values = [*given, *map(Variable.read, self.variables)]
+        for function in self.functions:
+            values += function.__code__, *(function.__defaults__ or ())
+        for value in values:  # It grows, as a partial's arguments count too.
+            if type(value) is functools.partial:
+                values += value.func, *value.args, *value.keywords.values()
+            elif type(value) is MethodType:
+                values.append(value.__self__)
+        marks: list[Hashable] = [value for value in values if type(value) in (int, str)]
+        return marks + [id(value) for value in values if isinstance(value, (nn.Module, CodeType))]
+
+    def record(self, forest: Forest, focus: Focus) -> None:
+        found = FoundForest(forest, focus, {}, {})
+        self.forests.append(found)
+        for number in forest.deep_trees:
+            tree = forest.trees[number]
+            found.live[number] = values = tree.deep_values()
+            found.frozen[number] = [
+                self.freeze(value, name, OWNED, limits.ATTRIBUTE_OBJECTS, 0)
+                for value, name in zip(values, tree.deep_names, strict=True)
+            ]
+            for tensor in tree.unlisted:
+                self.freeze(tensor, "a TorchScript module's tensor", OWNED, 0, 0)
+        for method in forest.methods:
+            self.search(method, "a method", limits.NAMED_OBJECTS, 0)
+
+    def take_modules(self, values: Sequence[object]) -> bool:
+        """Return whether the values are a long list of modules, which need no visit each."""
+        if len(values) <= _MANY_MODULES or exempt.whole:
+            return False
+        if not all(issubclass(kind, nn.Module) for kind in set(map(type, values))):
+            return False
+        members = zip(cast("Sequence[nn.Module]", values), repeat(None))
+        self.groups.append(dict(zip(map(id, values), members, strict=False)))
+        return True
 
     def freeze_call(
         self,
@@ -125,13 +178,15 @@ class _Walker:
             for number, value in enumerate(args, 1)
         ]
         frozen_kwargs = {
-            key: freeze(value, f"argument {key!r}", _PASSED, objects, level)
+            key: freeze(value, f"argument {key!r}", PASSED, objects, level)
             for key, value in kwargs.items()
         }
-        if isinstance(function, nn.Module):
-            self.called = function
-        frozen_function = freeze(function, "the function", _PASSED, objects, level)
-        return FrozenCall(frozen_function, frozen_args, frozen_kwargs)
+        if isinstance(function, nn.Module) and id(function) not in exempt.whole:
+            self.called, self.roots[id(function)] = function, (function, None)
+            self.searched[id(function)] = None
+        else:
+            function = freeze(function, "the function", PASSED, objects, level)
+        return FrozenCall(function, frozen_args, frozen_kwargs)
 
     def freeze(
         self, value: object, name: str, role: Role, objects: int, level: int, names: Names = None
@@ -144,26 +199,26 @@ class _Walker:
         if kind in ATOMS or key in exempt.whole:
             return value
         if issubclass(kind, Tensor):
-            return self.freeze_tensor(cast(Tensor, value), name, role)
+            return self.freeze_tensor(value, name, role)  # type: ignore[arg-type]
         if issubclass(kind, nn.Module) or kind is FunctionType or level > limits.MAX_NESTING:
             self.search(value, name, limits.NAMED_OBJECTS, level, names)
             return value
         # An object that was frozen in part may be needed again, with more of its attributes.
         if key in self.frozen and self.frozen_names.get(key) is None:
             return self.frozen[key]
-        role = _PASSED if role is _POSITIONAL else role
+        role = PASSED if role is POSITIONAL else role
         frozen = value
-        if type(value) is functools.partial and role is _PASSED:
+        if type(value) is functools.partial and role is PASSED:
             frozen = self.freeze_call(value.func, value.args, value.keywords, role, level + 1)
         elif type(value) is MethodType:
             taken = taken_from_self(value.__func__)
             if isinstance(value.__self__, nn.Module) and value.__func__ in _calls(value.__self__):
                 self.called = value.__self__
-            owner = self.freeze(value.__self__, name, _OWNED, objects, level + 1, taken)
+            owner = self.freeze(value.__self__, name, OWNED, objects, level + 1, taken)
             self.search(value.__func__, name, limits.NAMED_OBJECTS, level + 1)
             frozen = FrozenMethod(value, owner) if isinstance(owner, Frozen) else value
         elif issubclass(kind, tuple):
-            if self.fits(items := cast(tuple[object, ...], value)):
+            if self.fits(items := cast("tuple[object, ...]", value)):
                 parts = self.freeze_all(items, name, role, objects, level + 1)
                 if any(isinstance(part, Frozen) for part in parts):
                     frozen = FrozenTuple(key, kind, parts)
@@ -183,7 +238,7 @@ class _Walker:
     ) -> list[object]:
         values = list(values)
         passed = _passed_over(values, limits.MAX_OWNED_TENSORS)
-        if passed.issuperset(map(type, values)):
+        if passed.issuperset(map(type, values)) or self.take_modules(values):
             return values
         freeze = self.freeze
         return [v if type(v) in passed else freeze(v, name, role, objects, level) for v in values]
@@ -192,19 +247,19 @@ class _Walker:
         if tensor.is_inference():  # It cannot be saved, and cannot change.
             return tensor
         found = self.tensors.get(id(tensor))
-        if found is None or found.role is _NAMED:
+        if found is None or found.role is NAMED:
             is_named = found is not None
             found = self.tensors[id(tensor)] = FoundTensor(tensor, name, role, is_named=is_named)
-            if role is not _OWNED:
+            if role is not OWNED:
                 found.frozen = self.freeze_argument(tensor, role)
             elif has_graph(tensor) or (type(tensor) is Tensor and not limits.is_small(tensor)):
                 found.frozen = FrozenTensor.held(tensor)
-        found.is_owned |= role is _OWNED
+        found.is_owned |= role is OWNED
         return found.frozen or tensor
 
     def freeze_argument(self, tensor: Tensor, role: Role) -> FrozenTensor | None:
         # A mask that every layer gets by keyword would be offloaded once for each of them.
-        packs = self.packs_arguments and (role is _POSITIONAL or tensor.requires_grad)
+        packs = self.packs_arguments and (role is POSITIONAL or tensor.requires_grad)
         detaches = self.detaches_arguments and tensor.requires_grad
         if not (packs or detaches) or is_parameter(tensor):
             return None
@@ -237,7 +292,7 @@ class _Walker:
         if frozen.original is not None:
             # A dataclass is a container of arguments. Any other object has state of its own.
             if not (is_container or hasattr(kind, "__dataclass_fields__")):
-                role = _OWNED
+                role = OWNED
             self.freeze_attributes(value, frozen, role, objects, level, names)
             if callable(value) and names is None:
                 self.search(kind.__call__, name, limits.NAMED_OBJECTS, level)
@@ -297,7 +352,7 @@ class _Walker:
             self.roots[key] = cast(nn.Module, value), names
         elif issubclass(kind, Tensor):
             if not (tensor := cast(Tensor, value)).is_inference():
-                self.tensors.setdefault(key, FoundTensor(tensor, name, _NAMED)).is_named = True
+                self.tensors.setdefault(key, FoundTensor(tensor, name, NAMED)).is_named = True
         elif type(value) is FunctionType:
             self.search_function(value, objects, level + 1)
         elif type(value) is MethodType:
@@ -310,7 +365,8 @@ class _Walker:
             if self.fits(cast(Sized, value)):
                 items = list(_items_of(value))
                 passed = _passed_over(items, limits.MAX_NAMED_TENSORS)
-                children = [item for item in items if type(item) not in passed]
+                if not self.take_modules(items):
+                    children = [item for item in items if type(item) not in passed]
         elif objects and is_plain(kind):
             if names is not None:
                 self.searched[key] = names
@@ -318,7 +374,7 @@ class _Walker:
             if self.fits(attributes := Attributes(value, selection(value, names)).read()):
                 children, objects = attributes.values(), objects - 1
         elif key not in self.frozen:
-            self.others.append((value, name, _NAMED))
+            self.others.append((value, name, NAMED))
         for child in children:
             self.search(child, name, objects, level + 1)
 
