@@ -11,6 +11,7 @@ from torch import nn
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 MODULE_KEYS = {"training", "_parameters", "_buffers", "_modules"}  # those that are not hooks
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
+children_of = attrgetter("_modules")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
 forward_hooks = attrgetter("_forward_hooks")
 _cleanup_hooks = attrgetter("_forward_hooks_always_called")

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import __version__, _checkpoint
+from .. import __version__
 from .._patch import divert
 from .._patch.edits import assign
 from .._report import Report
@@ -25,7 +25,6 @@ from .._route import Engine
 from .._torch.compiler import is_tracing, never_compiled
 from .._torch.devices import accelerator_type
 from .._torch.engine import ENGINE_ENTRY, current_backward_id, engine_call_facts, graph_dtypes
-from ..reentrant import _checkpoint as _executor_checkpoint
 from .observer import Observer
 from .records import Observation, Recording, Way
 
@@ -49,8 +48,6 @@ class Recorder:
     def watching(self, way: Way) -> Iterator[None]:
         """Record what the process does inside the block."""
         with divert(_ENGINES[way]), self._report, ExitStack() as undo:
-            if way is not Way.OURS:  # Only the hooks' engine knows how to divert a call.
-                assign(undo, _executor_checkpoint, "call", _checkpoint.call)
             # Copies and unpickled objects are made without __init__.
             for owner in (nn.Module, Optimizer):
                 for method in ("__init__", "__setstate__"):

@@ -89,7 +89,8 @@ class Buffers(State):
             # A region that is nested in this one may have renewed some copies meanwhile.
             renewed = compress(count(), map(is_not, shared.copies, self.copies.values()))
             return shared.stale().union(renewed)
-        return set(compress(count(), map(ne, versions, map(version_of, self.forest.buffers))))
+        now = list(map(version_of, self.forest.buffers)) if versions else versions
+        return set(compress(count(), map(ne, versions, now)))
 
     def rewind(self, replay: Replay) -> None:
         # The optimizer and DDP write between two steps, and not always so that we could see it.

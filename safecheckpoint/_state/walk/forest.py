@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.lessons import Lessons
-from ..._torch.modules import module_tables
+from ..._torch.modules import children_of, module_tables
 from .. import exempt
 from ..limits import MAX_MODULES
 from .focus import WHOLE, Focus
 from .names import Names, follow
-from .tree import CHILDREN, PARAMETERS, Flat, Tree, is_torchs, selection
+from .tree import PARAMETERS, Flat, Tree, is_torchs, selection
 
 Member = tuple[nn.Module, Names]
 Roots = dict[int, Member]  # by the module's id
@@ -156,7 +156,7 @@ def _methods(classes: Iterable[type]) -> list[FunctionType]:
 
 
 def _children(module: nn.Module, names: Names) -> Iterable[nn.Module | None]:
-    table = module_tables(module)[CHILDREN]
+    table = children_of(module)
     if not isinstance(table, dict):  # It is a TorchScript module.
         return module.children()
     selects = selection(module, names)
@@ -170,8 +170,7 @@ def _cut(roots: Roots, is_used_whole: bool) -> list[list[Member]]:
     members, parents = list(roots.values()), [-1] * len(roots)
     seen = {id(None), *exempt.whole, *(key for key, (_, names) in roots.items() if names is None)}
     for index, (module, names) in enumerate(members):
-        table = module_tables(module)[CHILDREN]
-        for child in _children(module, names) if table else ():
+        for child in _children(module, names) if children_of(module) else ():
             if id(child) not in seen and child is not None:
                 seen.add(id(child))
                 members.append((child, None))

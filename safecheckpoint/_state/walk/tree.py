@@ -8,14 +8,13 @@ tensor with a graph must not. The record only says where they are, and each call
 
 from __future__ import annotations
 
-import bisect
 import enum
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count, filterfalse, repeat
-from operator import is_, is_not, ne, not_
+from itertools import chain, compress, count, repeat
+from operator import is_, is_not, itemgetter, ne, not_, or_
 from types import FunctionType
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -29,7 +28,8 @@ from .names import Names
 # The tables of a module, in the order in which they are recorded. Each is the live dict.
 ATTRIBUTES, PARAMETERS, BUFFERS, CHILDREN = range(4)
 _HOOK_KEYS, _TABLE_KEYS = MODULE_INTERNALS - MODULE_KEYS, MODULE_KEYS - {"training"}
-_PLAIN_PARAMETERS = frozenset({nn.Parameter, type(None)})
+_IS_STATE = dict.fromkeys(_HOOK_KEYS, False)
+_module, _names = itemgetter(0), itemgetter(1)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,8 +57,7 @@ class Tree:
     members: Sequence[tuple[nn.Module, Names]]
     # Its tables are four for each module. A table's number is its place in that list.
     flat: Flat = field(default_factory=Flat)
-    # Where each table's entries begin in the flat lists, and where the last one's end.
-    starts: list[int] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # for each flat entry, its table's
     deep: list[tuple[int, str]] = field(default_factory=list)  # table numbers and keys
     deep_names: list[str] = field(default_factory=list)  # of the same, for messages
     modules: list[nn.Module] = field(default_factory=list)  # those of ``members``
@@ -70,52 +69,53 @@ class Tree:
     unlisted: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        flat, is_selective = self.flat, bool(exempt.attributes)
-        for module, names in self.members:
-            self._add(
-                module, selection(module, names) if is_selective or names is not None else None
-            )
-        self.starts.append(len(flat.keys))
-        flat.sizes = list(map(len, flat.tables))
+        # This runs for every block in every step, so only unusual values get a Python loop.
+        flat, modules = self.flat, list(map(_module, self.members))
+        tables = list(chain.from_iterable(map(module_tables, modules)))
+        if not all(map(isinstance, tables, repeat(dict))):
+            self._leave_out_torchscript(tables, modules)
+        self.modules, flat.tables, flat.sizes = modules, tables, list(map(len, tables))
+        keys = list(chain.from_iterable(tables))
+        numbers = list(chain.from_iterable(map(repeat, count(), flat.sizes)))
+        wanted = list(map(_IS_STATE.get, keys, repeat(True)))
+        if exempt.attributes or any(map(is_not, map(_names, self.members), repeat(None))):
+            selections = [selection(*member) for member in self.members]
+            for entry, (number, key) in enumerate(zip(numbers, keys, strict=True)):
+                if (selects := selections[number // 4]) and key not in _TABLE_KEYS:
+                    wanted[entry] = wanted[entry] and selects(key)
+        flat.keys, self.numbers = list(compress(keys, wanted)), list(compress(numbers, wanted))
+        flat.homes = list(map(tables.__getitem__, self.numbers))
         flat.values = list(map(dict.__getitem__, flat.homes, flat.keys))
-        self.deep_names = [self.name(*place) for place in self.deep]
+        self._sort_values()
 
-    def _add(self, module: nn.Module, selects: Selection) -> None:
-        flat, number = self.flat, len(self.flat.tables)
-        tables = module_tables(module)
-        if not isinstance(tables[PARAMETERS], dict):
-            tables = tables[ATTRIBUTES], {}, {}, {}
-            self.unlisted += [*module.parameters(False), *module.buffers(False)]
-        self.modules.append(module)
-        flat.tables += tables
-        for offset, table in enumerate(tables):
-            self.starts.append(len(flat.keys))
-            if not table:
+    def _leave_out_torchscript(self, tables: list[Entries], modules: list[nn.Module]) -> None:
+        for start, module in zip(range(0, len(tables), 4), modules, strict=True):
+            if not isinstance(tables[start + PARAMETERS], dict):
+                tables[start + 1 : start + 4] = {}, {}, {}
+                self.unlisted += [*module.parameters(False), *module.buffers(False)]
+
+    def _sort_values(self) -> None:
+        """Note the parameters and the buffers, and take the deep values out of the flat lists."""
+        flat, deep = self.flat, []
+        is_usual = map(ATOMS.__contains__, map(type, flat.values))
+        is_usual = map(or_, is_usual, map(_TABLE_KEYS.__contains__, flat.keys))
+        for entry in compress(count(), map(not_, is_usual)):
+            number, value = self.numbers[entry], flat.values[entry]
+            if (offset := number % 4) == CHILDREN:
                 continue
-            keys = list(filterfalse(_HOOK_KEYS.__contains__, table) if not offset else table)
-            if selects is not None:
-                keys = [key for key in keys if selects(key) or key in _TABLE_KEYS]
-            # Most tables need no look at each value.
-            values = list(map(dict.__getitem__, repeat(table), keys))
-            if offset == PARAMETERS and _PLAIN_PARAMETERS.issuperset(map(type, values)):
-                self.parameters += _recordable(values)
-            elif offset != CHILDREN:
-                unusual = map(not_, map(ATOMS.__contains__, map(type, values)))
-                for key in list(compress(keys, unusual)):
-                    if key not in _TABLE_KEYS and not self._add_any(offset, table, key, module):
-                        keys.remove(key)
-                        self.deep.append((number + offset, key))
-            flat.homes += [table] * len(keys)
-            flat.keys += keys
-
-    def _add_any(self, offset: int, table: Entries, key: str, module: nn.Module) -> bool:
-        """Return whether an entry can be recorded flat."""
-        value = dict.__getitem__(table, key)
-        if offset == PARAMETERS and isinstance(value, Tensor):
-            return self._add_parameter(value)
-        return self._add_value(value, module, key)
+            if offset == PARAMETERS and isinstance(value, Tensor):
+                is_flat = self._add_parameter(value)
+            else:
+                is_flat = self._add_value(value, self.modules[number // 4], flat.keys[entry])
+            if not is_flat:
+                deep.append(entry)
+        self.deep = [(self.numbers[entry], flat.keys[entry]) for entry in deep]
+        self.deep_names = [self.name(*place) for place in self.deep]
+        for entry in reversed(deep):
+            del flat.homes[entry], flat.keys[entry], flat.values[entry], self.numbers[entry]
 
     def _add_value(self, value: object, module: nn.Module, key: str) -> bool:
+        """Return whether an attribute or a buffer can be recorded flat."""
         if type(value) is tuple:
             return ATOMS.issuperset(map(type, value))
         if value is None or id(value) in exempt.whole or isinstance(value, enum.Enum):
@@ -140,7 +140,9 @@ class Tree:
             if nn.parameter.is_lazy(value):
                 self.lazy.append(value)
                 return True
-        self.parameters += _recordable([value])
+        # An inference tensor has no version counter, and cannot change.
+        if not value.is_inference() and id(value) not in exempt.whole:
+            self.parameters.append(value)
         return True
 
     def deep_values(self) -> list[object]:
@@ -157,12 +159,12 @@ class Tree:
             found.update(compress(count(), map(ne, map(len, flat.tables), flat.sizes)))
             now = map(dict.get, flat.homes, flat.keys, repeat(MISSING))
             entries = compress(count(), map(is_not, now, flat.values))
-            found.update(bisect.bisect_right(self.starts, entry) - 1 for entry in entries)
+            found.update(map(self.numbers.__getitem__, entries))
         return found
 
     def recorded(self, number: int, deep_values: Sequence[object]) -> Entries:
         """What a table held, given the tree's deep values."""
-        span = slice(self.starts[number], self.starts[number + 1])
+        span = slice(bisect_left(self.numbers, number), bisect_left(self.numbers, number + 1))
         entries: Entries = dict(zip(self.flat.keys[span], self.flat.values[span], strict=True))
         for (home, key), value in zip(self.deep, deep_values, strict=True):
             if home == number and value is not MISSING:
@@ -189,15 +191,6 @@ class Tree:
 
     def name(self, number: int, key: object) -> str:
         return f"{type(self.members[number // 4][0]).__name__}.{key}"
-
-
-def _recordable(parameters: list[Any]) -> list[Tensor]:
-    """An inference tensor has no version counter, and cannot change."""
-    return [
-        p
-        for p in parameters
-        if p is not None and not p.is_inference() and id(p) not in exempt.whole
-    ]
 
 
 def selection(owner: object, names: Names) -> Selection:

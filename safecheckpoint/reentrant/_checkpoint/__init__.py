@@ -17,6 +17,7 @@ import torch
 
 from ..._checkpoint import call as call_on_hooks
 from ..._options import Options, require_callable
+from ..._route import routing
 from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.modes import active_transform
 from .forward import run_without_graph
@@ -55,7 +56,7 @@ def call(
     kwargs: Mapping[str, object],
     settings: Mapping[str, Any],
 ) -> T:
-    if is_tracing() or active_transform():
+    if routing.forced is not None or is_tracing() or active_transform():
         return call_on_hooks(function, args, dict(kwargs), dict(settings))
     return _run(function, args, kwargs, settings)
 
