@@ -27,8 +27,9 @@ from ._base.tensors import is_capturing
 from ._check import deferred
 from ._check.probe import Probe
 from ._check.samples import Samples
-from ._check.verdict import Check, Verdict, judged_at_once, of_outputs
+from ._check.verdict import Check, Verdict, judged_at_once, of_arguments, of_outputs
 from ._options import Options
+from ._saved import policy
 from ._state import Attempt, Forward, Replay, Snapshot, is_recomputing
 from ._state.walk import Reach, walk
 from ._torch.devices import accelerator_type
@@ -47,7 +48,9 @@ TOO_MANY_MODULES = Obstacle(
 # The writes, as (site, name), that have been rewound with a good result. Until then a call is on
 # *trial*: it is judged at once and by its values, so that a second attempt can still be made.
 _trusted = Lessons[None]()
-_REWIND, _KEEP_WRITES = Attempt(), Attempt(keeps_writes=True)
+# The sites that have used something which seemed unused. See ``Replay.skip``.
+_uses_more = Lessons[None]()
+_NAMES_SHOWN = 4
 
 
 @dataclass(eq=False)
@@ -98,14 +101,28 @@ class Call:
         self.site, self.options, self.check = site, options, Check(site, options, self._accelerator)
         self.is_nested = hooks_are_active()  # in another region, or in the user's own hooks
         self._switch = torch_function_switch()
+        # To guess what the call will use, a wrong guess must be noticed, and be harmless.
+        self._may_skip = self.check.values_count and site not in _uses_more
+        can_keep = options.on_keep == "warn" and not (
+            detaches_arguments or policy.scope.innermost()
+        )
+        may_focus = self._may_skip and can_keep
         with unobserved():
-            reach = walk(function, args, kwargs, site, self.is_nested, detaches_arguments)
+            reach = walk(
+                function,
+                args,
+                kwargs,
+                site if may_focus else None,
+                self.is_nested,
+                detaches_arguments,
+            )
             forward = self._new_forward()
             self.snapshot, self._frozen = Snapshot(reach, forward), reach.call
         # These two hold live objects, and are dropped when the forward ends.
         self.reach: Reach | None = reach
         self.forward: Forward | None = forward
         self._writes: Sequence[str] = ()
+        self._packed: Sequence[int] = ()  # the arguments that are sampled; see ``sample_arguments``
         # Whether the recompute passes over parts of the function. What those parts wrote would not
         # be written again, so then the first attempt is the one that leaves the writes in place.
         self.skips_code = False
@@ -114,11 +131,10 @@ class Call:
         self.row = None if is_recomputing() else _report.row_for(site)
 
     def _new_forward(self) -> Forward:
-        preserves, compares = self.options.preserve_rng_state, self.check.values_count
+        preserves = self.options.preserve_rng_state
         return Forward(
             self.site,
             preserves,
-            compares,
             self._accelerator,
             self.communicates,
             next_sequence_number(),
@@ -129,12 +145,14 @@ class Call:
 
         ``saved`` has the ids of the parameters and buffers that it saved; None if it has no graph.
         """
-        forward, self.forward, self.reach = self.forward, None, None
-        assert forward is not None
+        forward, reach, self.forward, self.reach = self.forward, self.reach, None, None
+        assert forward is not None and reach is not None
         forward.end_node, forward.outputs = next_sequence_number(), outputs
         forward.saved, forward.is_visible = saved or set(), saved is not None
         obstacle = self.snapshot.seal(forward)
         self._writes = tuple(forward.writes)
+        if self.is_nested:
+            self._packed = self.check.sample_arguments(reach.packed())
         if self._collectives is not None:
             self.communicates = collectives_started() != self._collectives
         if self.check.samples is None and self._is_on_trial() and not is_capturing():
@@ -153,7 +171,7 @@ class Call:
                 return self.recompute(run)
         started = time.perf_counter()
         unpacked: dict[int, Tensor] = {}
-        first = _KEEP_WRITES if self.skips_code and self._writes else _REWIND
+        first = Attempt(not self._may_skip, self.skips_code and bool(self._writes))
         outcome = self._attempt(run, first, unpacked, is_first=True)
         try:
             if outcome.is_good:
@@ -177,22 +195,27 @@ class Call:
         """Make the further attempts. If they all fail, raise the error of the fullest rewind."""
         fullest = first
         may_retry = self._may_retry() and not isinstance(first.error, torch.OutOfMemoryError)
+        may_retry &= first.verdict is None or not first.verdict.has_lossy_hooks
         for attempt in self._further_attempts(first.replay) if may_retry else ():
             outcome = self._attempt(run, attempt, unpacked)
             if outcome.is_good:
-                for learn in first.replay.on_rescue if attempt.everything else ():
-                    learn()
+                if attempt.everything and first.replay.has_skipped:
+                    _uses_more.learn(self.site)
                 return outcome
             fullest = fullest if attempt.keeps_writes else outcome
         verdict, error, fullest.error = fullest.verdict, fullest.error, None
         try:
             if error is not None or verdict is None:
                 assert error is not None
-                add_note(error, f"Raised while recomputing {self.site}.")
+                add_note(error, f"Raised while recomputing {self.site}.{self._rewinding_note()}")
                 raise error
         finally:
             del error
-        if not self.check.values_count:
+        if verdict.is_strict:  # Nothing did better, so the difference may be rounding after all.
+            verdict.is_strict = False
+            with unobserved():
+                verdict.judge()
+        if verdict.agrees or not self.check.values_count:
             self._trust_writes()
         elif may_retry and verdict.may_be_padding:
             probe = Probe(verdict.differences)
@@ -206,8 +229,17 @@ class Call:
                 return fullest
             verdict.is_real = True
         with unobserved():
-            verdict.enforce()
+            verdict.enforce(self._rewinding_note())
         return fullest
+
+    def _rewinding_note(self) -> str:
+        if not self._writes:
+            return ""
+        return (
+            f" What its forward wrote to {', '.join(sorted(self._writes)[:_NAMES_SHOWN])} was "
+            "rewound. If the recompute is meant to see or to change that, exempt it with "
+            "safecheckpoint.leave_alone(obj, name)."
+        )
 
     def _may_retry(self) -> bool:
         """The other ranks would not repeat their part of a collective."""
@@ -215,11 +247,11 @@ class Call:
 
     def _further_attempts(self, first: Replay) -> Iterator[Attempt]:
         keeps_writes = first.attempt.keeps_writes
-        if first.on_rescue:
+        if first.has_skipped:
             yield Attempt(True, keeps_writes)
         if self._writes:
-            yield Attempt(False, not keeps_writes)
-            if first.on_rescue:
+            yield Attempt(first.attempt.everything, not keeps_writes)
+            if first.has_skipped:
                 yield Attempt(True, not keeps_writes)
 
     def _attempt(
@@ -256,6 +288,8 @@ class Call:
             if samples is not None:
                 if rerun.probe is None:
                     samples.take(self.check.sampled_late(rerun.saved))
+                if self._packed:
+                    samples.take(of_arguments([replay.unpacked.get(key) for key in self._packed]))
                 if rerun.outputs:
                     samples.take(of_outputs(rerun.outputs))
                 samples.join()
@@ -276,8 +310,8 @@ class Call:
                 deferred.enforce_at_end(verdict)
         else:
             # While there is another way to try, a guess must be borne out exactly.
-            has_guessed = bool(replay.on_rescue) and self._may_retry() and rerun.probe is None
-            verdict.is_strict = has_guessed or (replay.attempt.keeps_writes and not rerun.is_first)
+            has_guessed = (replay.has_skipped or replay.is_trial) and self._may_retry()
+            verdict.is_strict = has_guessed and rerun.probe is None
             verdict.judge()
         return verdict
 

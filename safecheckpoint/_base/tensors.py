@@ -8,7 +8,6 @@ segmentation fault, not an exception, so every read and write asks here first.
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from .._torch.devices import accelerator_module
 from .._torch.tensors import base_of, inner_tensor, is_fake, is_wrapper, parts_of, storage_key
+from .objects import is_a
 from .raw import is_mapped
 
 # A storage: its device, its identity and its size in bytes. A freed storage's identity may be
@@ -124,16 +124,16 @@ def is_capturing() -> bool:
 
 def tensors_in(value: object) -> list[Tensor]:
     """The tensors in nested containers and objects, in a repeatable order, within a bound."""
-    if isinstance(value, Tensor):
+    if is_a(value, Tensor):
         return [value]
     found, seen, queue = [], set(), collections.deque([value])
     room = _MAX_SEARCH
     while queue:
         item = queue.popleft()
-        if id(item) in seen or isinstance(item, _NO_TENSORS):
+        if id(item) in seen or is_a(item, _NO_TENSORS):
             continue
         seen.add(id(item))
-        if isinstance(item, Tensor):
+        if is_a(item, Tensor):
             found.append(item)
             continue
         for child in _children(item):
@@ -144,10 +144,11 @@ def tensors_in(value: object) -> list[Tensor]:
 
 
 def _children(item: object) -> Iterable[object]:
-    if isinstance(item, (tuple, list, collections.deque)):
-        return item
-    if isinstance(item, dict):
+    for base in (tuple, list, collections.deque):
+        if is_a(item, base):
+            return base.__iter__(item)  # type: ignore[arg-type]
+    if is_a(item, dict):
         return dict.values(item)
-    if dataclasses.is_dataclass(item):
-        return [getattr(item, name, None) for name in item.__dataclass_fields__]
+    if fields := getattr(type(item), "__dataclass_fields__", None):
+        return [getattr(item, name, None) for name in fields]
     return vars(item).values() if type(item).__dictoffset__ else ()

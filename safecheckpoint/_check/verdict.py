@@ -1,6 +1,7 @@
 """What a forward leaves for the comparison, what a recompute brings to it, and the result.
 
-A sample's key is its slot's index for a saved tensor, and ``-1 - n`` for the n-th output.
+A sample's key is its slot's index for a saved tensor, and ``-1 - n`` for the n-th output. The
+arguments that went through the user's saved-tensor hooks have keys below those.
 """
 
 from __future__ import annotations
@@ -39,12 +40,20 @@ _GO_ON = (
     "`safecheckpoint run --on-mismatch warn` lets the run go on."
 )
 
+_FIRST_ARGUMENT = -(2**32)
 # The sites whose verdicts do not wait for the end of the backward, as they need a closer look.
 judged_at_once = Lessons[None]()
 
 
 def of_outputs(outputs: Iterable[Tensor]) -> Iterable[tuple[int, Tensor]]:
     return zip(itertools.count(-1, -1), outputs)
+
+
+def of_arguments(arguments: Iterable[Tensor | None]) -> Iterable[tuple[int, Tensor]]:
+    keys = itertools.count(_FIRST_ARGUMENT, -1)
+    return [
+        (key, tensor) for key, tensor in zip(keys, arguments, strict=False) if tensor is not None
+    ]
 
 
 class Check:
@@ -67,6 +76,13 @@ class Check:
     @property
     def needs_outputs(self) -> bool:
         return self.plan.needs_outputs or (self.samples is not None and self.samples.is_exact)
+
+    def sample_arguments(self, packed: Mapping[int, Tensor]) -> Sequence[int]:
+        """A hook that compresses them changes every later value, by the user's own choice."""
+        if self.samples is None:
+            return ()
+        self.samples.take(of_arguments(packed.values()))
+        return list(packed)
 
     def sample_at_save(self, slot: Slot) -> None:
         """For a tensor that is about to be released, before it is known whether it is compared."""
@@ -167,6 +183,19 @@ class Verdict:
         is_partial = all(key >= 0 and found.is_partial for key, found in self.differences.items())
         return is_partial and not (self.causes or self.other_metadata or self.is_real)
 
+    @property
+    def has_lossy_hooks(self) -> bool:
+        """Whether the hooks around the call gave back other arguments than they were given."""
+        if len(self.samples) < 2:
+            return False
+        then, now = self.samples
+        keys = [key for key in now.on_cpu if key <= _FIRST_ARGUMENT]
+        return any(
+            then.on_cpu.get(key, now.on_cpu[key]) != now.on_cpu[key]
+            and then.orders.get(key) == now.orders.get(key)
+            for key in keys
+        )
+
     def judge(self) -> None:
         if not self.samples or self.other_metadata:
             return
@@ -182,18 +211,24 @@ class Verdict:
                 tolerance = TF32_TOLERANCE
         self.differences = then.differences(now, tolerance)
 
-    def enforce(self) -> None:
+    def enforce(self, note: str = "") -> None:
         """Raise or warn, if the passes were judged to differ."""
         check, site = self.check, self.check.site
         if self.agrees or not (self.other_metadata or check.values_count):
             return
-        if self.has_outputs and self.may_be_padding and check.plan.has_outputs:
+        if self.has_lossy_hooks and not (self.other_metadata or self.causes):
+            message = (
+                f"{site}, is recomputed from other values than its forward had, because the "
+                "saved-tensor hooks around it lose precision. Its recompute cannot be checked."
+            )
+            warn_once(site, "lossy hooks", message)
+        elif self.has_outputs and self.may_be_padding and check.plan.has_outputs:
             judged_at_once.learn(site)
             self.warn_of_padding()
         elif check.options.on_mismatch == "warn":
             warn_once(site, "mismatch", f"{self.error()}\nIts gradients may be wrong.")
         else:
-            raise self.error()
+            raise CheckpointError(f"{self.error()}{note}")
 
     def warn_of_padding(self) -> None:
         message = (

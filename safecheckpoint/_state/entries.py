@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from torch import Tensor
 
+from .._base.objects import is_a
 from .._base.tensors import has_graph
 from .._torch.tensors import version_of
 from .interface import Replay
@@ -120,7 +121,7 @@ def _selected(entries: Entries, selects: Selection) -> Entries:
 
 
 def _base(container: object) -> Any:
-    return next(base for base in (*MAPPINGS, *COLLECTIONS) if isinstance(container, base))
+    return next(base for base in (*MAPPINGS, *COLLECTIONS) if is_a(container, base))
 
 
 def _slots(kind: type) -> dict[str, MemberDescriptorType]:
@@ -131,8 +132,15 @@ def _slots(kind: type) -> dict[str, MemberDescriptorType]:
         for base in kind.__mro__
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
+        if is_a(member, MemberDescriptorType)
     }
+
+
+def length_of(container: object) -> int:
+    """``len``, without asking a subclass."""
+    return (
+        tuple.__len__(container) if is_a(container, tuple) else _base(container).__len__(container)
+    )
 
 
 def same_items(first: Collection[object], second: Collection[object]) -> bool:
@@ -157,7 +165,7 @@ class Left(NamedTuple):
 
     @classmethod
     def of(cls, value: object) -> Left:
-        is_light = isinstance(value, Tensor) and is_small(value) and not has_graph(value)
+        is_light = is_a(value, Tensor) and is_small(value) and not has_graph(value)
         is_held = is_light or type(value) in ATOMS or value is MISSING
         return cls(_identity(value), (value,) if is_held else ())
 
@@ -170,7 +178,7 @@ class Left(NamedTuple):
 def _identity(value: object) -> object:
     if type(value) is Contents:
         return len(value), hash(tuple(map(id, value)))
-    if isinstance(value, Tensor) and not value.is_inference():
+    if is_a(value, Tensor) and not value.is_inference():
         return id(value), version_of(value)
     return id(value)
 
@@ -198,9 +206,30 @@ def rewind_entries(
     )
     if touched:
         replay.changed()
-        replay.undo(functools.partial(_put_back, place, today, touched))
-        _put_back(place, then, touched)
+        if WHOLE in today and not written:
+            _rewind_queue(place, today, then, replay)
+        else:
+            replay.undo(functools.partial(_put_back, place, today, touched))
+            _put_back(place, then, touched)
     return keys
+
+
+def _rewind_queue(place: Place, today: Entries, then: Entries, replay: Replay) -> None:
+    """A list that another thread added to between the passes may be added to meanwhile too."""
+    wanted = [today]  # Once the list is rewound, this is emptied until the additions are known.
+
+    def restore() -> None:
+        if not wanted:
+            now, rewound, items = (
+                cast(Contents, each[WHOLE]) for each in (place.read(), then, today)
+            )
+            added = now[len(rewound) :] if same_items(now[: len(rewound)], rewound) else ()
+            wanted.append({WHOLE: Contents((*items, *added))})
+        _put_back(place, wanted[0], None)
+
+    replay.undo(restore)
+    _put_back(place, then, None)
+    wanted.clear()
 
 
 def _put_back(place: Place, wanted: Entries, keys: Collection[Hashable] | None) -> None:

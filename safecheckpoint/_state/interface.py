@@ -66,7 +66,6 @@ class Forward:
 
     site: Site  # where the call was made
     preserve_rng_state: bool  # the call's option
-    compares_values: bool  # whether a recompute that is wrong would be noticed
     accelerator: str | None  # the type of the process's, if it has one
     is_distributed: bool  # whether the process is part of a job
     first_node: int  # the number that the forward's first graph node gets
@@ -139,7 +138,7 @@ class Replay:
         default_factory=list
     )  # see ``watch``
     wrappers: list[Callable[[Action], object]] = field(default_factory=list)  # see ``run_inside``
-    on_rescue: list[Action] = field(default_factory=list)  # see ``skip``
+    has_skipped: bool = False  # see ``skip``
     occupied: set[Hashable] = field(default_factory=set)  # see ``occupy``
     rewound: list[str] = field(default_factory=list)  # see ``changed``
     causes: list[str] = field(default_factory=list)  # see ``blame``
@@ -185,12 +184,14 @@ class Replay:
         """A change was seen that cannot be rewound. No difference is then put down to rounding."""
         self.causes.append(cause)
 
-    def skip(self, if_needed: Action = lambda: None) -> None:
-        """Something that differs was left, as the forward probably did not use it.
+    def skip(self, is_new: bool = False) -> None:
+        """Something that may differ was left, as the forward probably did not use it.
 
-        If the recompute disagrees, everything is rewound. ``if_needed`` is called if that helped.
+        If the recompute disagrees, everything is rewound, and so it is from then on at this site.
+        A guess that is new puts the call on trial.
         """
-        self.on_rescue.append(if_needed)
+        self.has_skipped = True
+        self.is_trial |= is_new
 
     def is_midway(self) -> bool:
         """Whether stopping here would leave an untouched entry changed."""

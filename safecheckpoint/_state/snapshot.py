@@ -32,7 +32,7 @@ class Snapshot:
         self._states: list[State] = []
         for capture in _CAPTURE_DATA if only_data else _CAPTURE:
             self._states += capture(reach, forward)
-        self._forests, self._identities = reach.forests, reach.identities
+        self._identities = reach.identities
         # The modules that the call is expected to run.
         self.modules: Sequence[nn.Module] = ()
         for found in reach.forests:
@@ -42,10 +42,6 @@ class Snapshot:
         """Call this unobserved, when the forward has ended. Returns why it cannot be replayed."""
         obstacles = [state.seal(forward) for state in self._states]
         self._states = list(filter(_is_needed, self._states))
-        for forest, focus, _, _ in self._forests:
-            if focus.site is not None:
-                focus.learn(forward.used_trees(forest))
-        self._forests = ()
         return next(filter(None, obstacles), None)
 
     def replay(self, replay: Replay, prepare: Callable[[], Action]) -> None:

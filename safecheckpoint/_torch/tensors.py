@@ -81,6 +81,10 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
     return tensor._backward_hooks
 
 
+def tensor_hook_tables(tensor: Tensor) -> tuple[dict[int, Any] | None, ...]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether another process can write to a CPU tensor. torch says yes for every CUDA tensor."""
     return tensor.is_cpu and tensor.untyped_storage().is_shared()

@@ -43,6 +43,7 @@ class Buffers(State):
     copies: Mapping[int, Copy | None]  # by the index in ``forest.buffers``
     shared: _SharedCopies | None = None  # where those came from, if any; until the forward ends
     versions: Sequence[int] = ()  # of all, if only some were copied; until the forward ends
+    is_new: bool = False  # whether this is the first step of the call
     # The values that are always rewound, by index. None until the forward has ended.
     used: dict[int, Values] | None = None
 
@@ -56,7 +57,7 @@ class Buffers(State):
                 states.append(cls(forest, dict(enumerate(map(Copy.of, buffers)))))
             elif focus.trees is None:
                 shared = _SharedCopies.of(forest)
-                states.append(cls(forest, dict(enumerate(shared.copies)), shared))
+                states.append(cls(forest, dict(enumerate(shared.copies)), shared, (), focus.is_new))
             else:
                 copies = {i: Copy.of(buffers[i]) for n in focus.trees for i in _indices(forest, n)}
                 states.append(cls(forest, copies, None, list(map(version_of, buffers))))
@@ -98,10 +99,12 @@ class Buffers(State):
         used = self.used or {}
         for values in used.values():
             values.rewind(replay)
-        if self.used is not None and (len(used) == len(self.copies) or len(self.forest.trees) == 1):
+        if self.used is not None and (
+            len(used) == len(self.forest.buffers) or len(self.forest.trees) == 1
+        ):
             return
         if self.used is not None and not replay.attempt.everything:
-            replay.skip()
+            replay.skip(is_new=self.is_new)
             return
         names = [name for tree in self.forest.trees for _, _, name in tree.buffers]
         for index, copy in self.copies.items():

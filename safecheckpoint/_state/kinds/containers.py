@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 
 from ..._base.errors import Obstacle
-from ..entries import WHOLE, Items, written_entries
+from ..entries import WHOLE, Items, length_of, written_entries
 from ..interface import Forward, State
 from ..limits import MAX_ITEMS
 from ..walk import Reach
@@ -31,7 +31,11 @@ class Containers(State):
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         if not (reach.entries or reach.oversized):
             return ()
-        return (cls(reach.entries, [(container, len(container)) for container in reach.oversized]),)
+        return (
+            cls(
+                reach.entries, [(container, length_of(container)) for container in reach.oversized]
+            ),
+        )
 
     def seal(self, forward: Forward) -> Obstacle | None:
         for owner, name, before, frozen in self.found:
@@ -44,7 +48,7 @@ class Containers(State):
                 if key in before and key is not WHOLE:
                     frozen.values[key] = without_graphs(frozen.values[key])
         for container, length in self.oversized:
-            if len(container) != length:
+            if length_of(container) != length:
                 return Obstacle(
                     f"it changed a {type(container).__name__} too long to copy",
                     f"change it outside the region, keep it within {MAX_ITEMS:,} items, or, if the "

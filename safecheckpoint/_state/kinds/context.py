@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from ..._base.objects import is_a
 from ..entries import MISSING
 from ..interface import Forward, Replay, State
 from ..limits import ATOMS
@@ -20,9 +21,9 @@ from ..walk import Reach
 
 
 def _is_immutable(value: Any, level: int = 0) -> bool:
-    if type(value) in ATOMS or isinstance(value, (enum.Enum, FunctionType, type)):
+    if type(value) in ATOMS or is_a(value, (enum.Enum, FunctionType, type)):
         return True
-    if isinstance(value, (tuple, frozenset)):
+    if is_a(value, (tuple, frozenset)):
         parts = value
     elif getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
         parts = tuple(getattr(value, name) for name in value.__dataclass_fields__)

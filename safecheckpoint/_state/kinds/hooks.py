@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ..._torch.modules import hook_tables
-from ..._torch.tensors import tensor_hooks
+from ..._torch.tensors import tensor_hook_tables
 from ..interface import Forward, Replay, State
 from ..walk import Reach
 from ..walk.forest import Forest
@@ -65,7 +65,7 @@ class Hooks(State):
         trees = self.trees
         tensors = [tensor for reference in self.tensors if (tensor := reference()) is not None]
         tensors += [parameter for tree in trees for parameter in tree.parameters]
-        tables = [table for tensor in tensors if (table := tensor_hooks(tensor))]
+        tables = [table for tensor in tensors for table in tensor_hook_tables(tensor) if table]
         for tree in trees:
             tables += [
                 table for module, _ in tree.members for table in hook_tables(module) if table

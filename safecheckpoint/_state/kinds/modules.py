@@ -17,7 +17,9 @@ from itertools import chain, islice
 from torch import Tensor, nn
 
 from ..._base.errors import Obstacle
+from ..._base.objects import is_a
 from ..._base.tensors import owner_of
+from ..._torch.engine import current_backward_id
 from ..._torch.modules import forward_pre_hooks
 from ..._torch.tensors import is_parameter
 from ..entries import (
@@ -75,6 +77,9 @@ class Modules(State):
 
     def seal(self, forward: Forward) -> Obstacle | None:
         live, self.live = self.live, {}
+        if len(self.forest.trees) > 1:
+            forward.also_used(self.forest, self._written_trees(live))
+            self.focus.compare(forward.used_trees(self.forest))
         self.used, is_lazy = forward.used_trees(self.forest), False
         if self.forest.lazy:
             is_lazy = not all(map(nn.parameter.is_lazy, self.forest.lazy))
@@ -83,7 +88,17 @@ class Modules(State):
             if tables := sorted(tree.differing_tables(deep)):
                 is_lazy |= self._note_rebound_weights(tree, tables, deep)
                 self._note_writes(number, tables, deep, forward)
+                if self.focus.trees is not None:
+                    self.forest.history.left[number] = Tree(tree.members).flat
         return _LAZY if is_lazy else None
+
+    def _written_trees(self, live: dict[int, list[object]]) -> list[int]:
+        """A block that shows no other sign of use may still have had an attribute written."""
+        forest, focus = self.forest, self.focus.trees
+        if focus is None and forest.flat.is_current():
+            return [n for n in live if not same_items(forest.trees[n].deep_values(), live[n])]
+        numbers = range(len(forest.trees)) if focus is None else focus
+        return [n for n in numbers if forest.trees[n].differing_tables(live.get(n, ()))]
 
     def _note_rebound_weights(self, tree: Tree, tables: list[int], deep: Sequence[object]) -> bool:
         """Return whether the forward has added a parameter."""
@@ -110,7 +125,7 @@ class Modules(State):
                 self.written.setdefault(number, {})[table] = written
             for key in written:
                 forward.rebinds = True
-                self.forest.written_names.add(tree.name(table, key))
+                self.forest.history.written_names.add(tree.name(table, key))
                 forward.wrote(tree.name(table, key), tree.members[table // 4][0], before.get(key))
                 if (table, key) in tree.deep:
                     frozen, index = self.frozen[number], tree.deep.index((table, str(key)))
@@ -119,6 +134,7 @@ class Modules(State):
     def rewind(self, replay: Replay) -> None:
         for number in self.used:
             self._rewind_tree(number, replay)
+        self.focus.learn(self.used)
         if len(self.used) < len(self.forest.trees):
             self._rewind_unused(replay)
 
@@ -126,23 +142,36 @@ class Modules(State):
         """An attribute of a block that was not run may still have been read."""
         forest, rewound = self.forest, len(replay.rewound)
         if self.focus.trees is not None and not replay.attempt.everything:
-            replay.skip(self.focus.give_up)
-            return
-        numbers = set(forest.deep_trees)
-        if not forest.flat.is_current():
-            numbers.update(n for n, tree in enumerate(forest.trees) if not tree.flat.is_current())
-        for number in numbers.difference(self.used):
+            if not self._is_disturbed():
+                replay.skip()
+                return
+            self.focus.give_up()
+        for number in self._stale_trees().union(forest.deep_trees).difference(self.used):
             self._rewind_tree(number, replay)
         # A program that has changed them between the passes is likely to do so in every step.
-        if not forest.written_names.issuperset(replay.rewound[rewound:]):
+        if not forest.history.written_names.issuperset(replay.rewound[rewound:]):
             self.focus.give_up()
+
+    def _stale_trees(self) -> set[int]:
+        if self.forest.flat.is_current():
+            return set()
+        return {n for n, tree in enumerate(self.forest.trees) if not tree.flat.is_current()}
+
+    def _is_disturbed(self) -> bool:
+        """One look at the whole forest serves all the recomputes of a backward."""
+        history = self.forest.history
+        if history.settled_in != (backward := current_backward_id()):
+            history.settled_in = backward
+            for number in self._stale_trees().union(history.left):
+                history.note_stale(number)
+        return history.is_disturbed
 
     def _rewind_tree(self, number: int, replay: Replay) -> None:
         tree = self.forest.trees[number]
         today = then = tree.deep_values() if tree.deep else []
         if today:
             then = [
-                thaw(value, current, replay, name) if isinstance(value, Frozen) else value
+                thaw(value, current, replay, name) if is_a(value, Frozen) else value
                 for value, current, name in zip(
                     self.frozen[number], today, tree.deep_names, strict=True
                 )
@@ -189,7 +218,7 @@ class Modules(State):
 
 
 def _is_weight(value: object) -> bool:
-    return isinstance(value, Tensor) and is_parameter(owner_of(value))
+    return is_a(value, Tensor) and is_parameter(owner_of(value))
 
 
 class _SwapWatch:

@@ -3,9 +3,9 @@
 ``preserve_rng_state=False`` does not switch this off. Libraries pass it around dropout, and the
 gradients would be wrong.
 
-Python's and numpy's global streams may have moved because a loader thread drew from them, and
-rewinding would then make that thread repeat its numbers. So while other threads are alive, they are
-rewound only if the code in reach names them, or once a recompute has shown that it is needed.
+A stream other than torch's own may have moved because a loader thread drew from them, and
+rewinding would then make that thread repeat its numbers. So while other threads are alive, it is
+rewound only if the code in reach names it, or once a recompute has shown that it is needed.
 """
 
 from __future__ import annotations
@@ -13,21 +13,20 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 
 import torch
 
 from ..._base.errors import Obstacle, Site, warn_once
-from ..._base.lessons import Lessons
 from ..._base.tensors import is_capturing
 from ..._torch.devices import accelerator_module, accelerator_type
 from .. import exempt
 from ..generators import CPU_STREAM, GLOBAL_STREAMS, TORCH, Stream, same_state, stream_of
 from ..interface import Forward, Replay, State
 from ..locks import has_other_forwards
-from ..walk import Reach
+from ..walk import Reach, Role
 from ..walk.names import uses_of
 from ..walk.tree import is_torchs
 
@@ -40,7 +39,6 @@ _CAPTURE_REFUSES = Obstacle(
     "this torch cannot read the random state while it captures a graph",
     "pass preserve_rng_state=False if the function draws no random numbers, or use torch 2.14",
 )
-_sites_that_draw = Lessons[None]()
 
 
 def _set(stream: Stream, state: object) -> None:
@@ -161,6 +159,8 @@ class OtherStreams(State):
 
     pairs: list[tuple[Stream, object]]  # each stream with its state before the forward
     functions: Sequence[FunctionType]  # the code in reach, until the forward ends
+    # The attribute that holds each generator which a module or an object owns, by its key.
+    attributes: Mapping[Hashable, str]
     doubtful: Sequence[Stream] = ()  # those that another thread may have moved
 
     @property
@@ -170,11 +170,24 @@ class OtherStreams(State):
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         streams: Iterable[Stream] = GLOBAL_STREAMS
+        attributes: dict[Hashable, str] = {}
         if reach.others or exempt.whole:
-            found = filter(None, (stream_of(value) for value, _, _ in reach.others))
-            unique = {stream.key: stream for stream in (*found, *streams)}
+            unique = {stream.key: stream for stream in streams}
+            for value, name, role in reach.others:
+                if (stream := stream_of(value)) is not None:
+                    unique.setdefault(stream.key, stream)
+                    if role is Role.OWNED:
+                        attributes[stream.key] = name.rpartition(".")[2]
             streams = [stream for key, stream in unique.items() if key not in exempt.whole]
-        return (cls([(stream, stream.read()) for stream in streams], reach.functions),)
+        return (cls([(stream, stream.read()) for stream in streams], reach.functions, attributes),)
+
+    def _is_doubtful(self, stream: Stream, functions: Sequence[FunctionType]) -> bool:
+        if stream in GLOBAL_STREAMS:
+            return not _is_named(stream, functions)
+        attribute = self.attributes.get(stream.key)
+        return attribute is not None and not any(
+            attribute in uses_of(f.__code__).names for f in functions
+        )
 
     def seal(self, forward: Forward) -> None:
         functions, self.functions = self.functions, ()
@@ -184,23 +197,20 @@ class OtherStreams(State):
             if (now := stream.read()) is not state and not same_state(now, state)
         ]
         self.is_needed = bool(self.pairs)
-        if self.pairs and forward.compares_values and threading.active_count() > 1:
+        if self.pairs and threading.active_count() > 1:
             self.doubtful = [
-                stream
-                for stream, _ in self.pairs
-                if stream in GLOBAL_STREAMS and not _is_named(stream, functions)
+                stream for stream, _ in self.pairs if self._is_doubtful(stream, functions)
             ]
             for stream in self.doubtful:
                 forward.wrote(stream.name)
 
     def rewind(self, replay: Replay) -> None:
-        is_known = replay.attempt.everything or replay.site in _sites_that_draw
         for stream, state in self.pairs:
-            if is_known or stream not in self.doubtful:
+            if replay.attempt.everything or stream not in self.doubtful:
                 _rewind(stream, state, True, replay)
                 replay.note(stream.name)
             else:
-                replay.skip(functools.partial(_sites_that_draw.learn, replay.site))
+                replay.skip()
                 replay.undo_if_failed(functools.partial(_set, stream, stream.read()))
 
 

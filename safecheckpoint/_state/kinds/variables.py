@@ -13,9 +13,10 @@ from types import CellType
 
 from torch import Tensor
 
+from ..._base.objects import is_a
 from ..._base.tensors import has_graph, owner_of, tensors_in
 from ..._torch.engine import sequence_number
-from ..entries import MISSING
+from ..entries import MISSING, length_of
 from ..interface import Forward, Replay, State
 from ..walk import Reach
 from ..walk.frozen import FrozenTensor, thaw
@@ -36,7 +37,7 @@ class Variables(State):
         assigned = {_key(variable) for variable in reach.variables if variable.is_assigned}
         unique = {_key(variable): variable for variable in reach.variables}
         bindings = [(each, each.read()) for key, each in unique.items() if key not in assigned]
-        lengths = {id(v): len(v) for _, v in bindings if isinstance(v, (list, dict))}
+        lengths = {id(v): length_of(v) for _, v in bindings if is_a(v, (list, dict))}
         return (cls(bindings, lengths),)
 
     def seal(self, forward: Forward) -> None:
@@ -53,7 +54,7 @@ class Variables(State):
             today = variable.read()
             if today is not frozen and today is not (then := thaw(frozen, today, replay, "")):
                 replay.undo(functools.partial(_write, variable, today))
-                kind = "closure variable" if isinstance(variable.home, CellType) else "global"
+                kind = "closure variable" if is_a(variable.home, CellType) else "global"
                 replay.changed(f"{kind} {variable.name!r}")
                 _write(variable, then)
 
@@ -63,20 +64,20 @@ def _key(variable: Variable) -> tuple[int, str]:
 
 
 def _has_graph(value: object) -> bool:
-    return isinstance(value, Tensor) and has_graph(value)
+    return is_a(value, Tensor) and has_graph(value)
 
 
 def _collects(container: Sized, length: int, forward: Forward) -> bool:
     """Holding a list of this region's results would close a cycle through the graph."""
-    if len(container) > _LONGEST_SEARCH:
-        return len(container) != length
+    if length_of(container) > _LONGEST_SEARCH:
+        return length_of(container) != length
     nodes = (owner_of(tensor).grad_fn for tensor in tensors_in(container))
     return any(node is not None and sequence_number(node) >= forward.first_node for node in nodes)
 
 
 def _write(variable: Variable, value: object) -> None:
     name, home, _ = variable
-    if isinstance(home, CellType):
+    if is_a(home, CellType):
         if value is MISSING:
             del home.cell_contents
         else:

@@ -4,8 +4,8 @@ Even a quick look at every module, for every block, costs the square of the mode
 call uses the same blocks as it did in the last step. It is known by its code, and by the numbers,
 names and modules that it is given or closes over, such as the index of its block.
 
-Its first time, a call looks at the whole forest and notes what it used. Later it looks at those
-trees alone. Once a call site has used a tree that was not expected, its calls always look at all.
+A call looks at the whole forest until it has used the same trees in two steps. After that it looks
+at those trees alone. Once a call site has done anything unexpected, its calls always look at all.
 """
 
 from __future__ import annotations
@@ -15,27 +15,39 @@ from typing import NamedTuple
 
 from ..._base.lessons import Lessons
 
-_used = Lessons[Sequence[int]]()  # by call
+# The trees that a call has used, by (site, call): in one step, and again in a second.
+_used_once, _used_again = Lessons[Sequence[int]](), Lessons[Sequence[int]]()
 _unpredictable = Lessons[None]()  # call sites
 
 
 class Focus(NamedTuple):
     trees: Sequence[int] | None  # the numbers of those that are expected, or None for all
-    site: Hashable = None  # where the call was made; None if the forest is a single tree
-    call: Hashable = None  # tells it from the site's other calls
+    key: tuple[Hashable, Hashable] | None = None  # the site and the call, unless nothing is learned
+    earlier: Sequence[int] | None = None  # the trees that the call has used before, if any
 
     @classmethod
     def of(cls, site: Hashable, call: Hashable) -> Focus:
-        return cls(None if site in _unpredictable else _used.get((site, call)), site, call)
+        if site in _unpredictable:
+            return WHOLE_FOREST
+        return cls(_used_again.get(key := (site, call)), key, _used_once.get(key))
 
-    def learn(self, used: Sequence[int]) -> None:
-        if self.trees is None:
-            _used.learn((self.site, self.call), used)
-        elif not set(used).issubset(self.trees):
+    @property
+    def is_new(self) -> bool:
+        return self.key is not None and self.earlier is None
+
+    def compare(self, used: Sequence[int]) -> None:
+        """Call this after the forward."""
+        if self.earlier is not None and list(used) != list(self.earlier):
             self.give_up()
 
+    def learn(self, used: Sequence[int]) -> None:
+        """Call this in the backward, so that all the forwards before that still look at all."""
+        if self.key is not None and self.trees is None:
+            (_used_once if self.earlier is None else _used_again).learn(self.key, used)
+
     def give_up(self) -> None:
-        _unpredictable.learn(self.site)
+        if self.key is not None:
+            _unpredictable.learn(self.key[0])
 
 
-WHOLE = Focus(None)
+WHOLE_FOREST = Focus(None)

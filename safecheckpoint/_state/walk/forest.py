@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from operator import itemgetter
 from types import FunctionType
@@ -18,10 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.lessons import Lessons
+from ..._base.objects import is_a
 from ..._torch.modules import children_of, module_tables
 from .. import exempt
 from ..limits import MAX_MODULES
-from .focus import WHOLE, Focus
+from .focus import WHOLE_FOREST, Focus
 from .names import Names, follow
 from .tree import PARAMETERS, Flat, Tree, is_torchs, selection
 
@@ -38,6 +40,19 @@ _recorded: weakref.WeakValueDictionary[object, Forest] = weakref.WeakValueDictio
 
 class TooManyModules(Exception):
     pass
+
+
+@dataclass(eq=False)
+class History:
+    """What has happened to a large forest since it was first recorded."""
+
+    written_names: set[str] = field(default_factory=set)  # of the attributes that forwards wrote
+    left: dict[int, Flat] = field(default_factory=dict)  # each tree as the last of those left it
+    is_disturbed: bool = False  # whether a tree has changed in any other way
+    settled_in: int | None = None  # the backward call that last made sure of that
+
+    def note_stale(self, number: int) -> None:
+        self.is_disturbed |= number not in self.left or not self.left[number].is_current()
 
 
 class Forest:
@@ -59,8 +74,7 @@ class Forest:
         self.methods: list[FunctionType] = earlier.methods if earlier else _methods(self.classes)
         # What the kinds of state keep for all the calls that share this record, by kind.
         self.shared: dict[type, object] = {} if earlier is None else earlier.shared
-        # The names of the attributes that those calls have written.
-        self.written_names: set[str] = set() if earlier is None else earlier.written_names
+        self.history: History = History() if earlier is None else earlier.history
 
     @classmethod
     def of(
@@ -72,12 +86,12 @@ class Forest:
         """
         key = exempt.revision, is_used_whole, tuple(roots), tuple(map(_names, roots.values()))
         if (forest := _recorded.get(key)) is not None:
-            focus = WHOLE if len(forest.trees) == 1 else focus_in(hash(key))
+            focus = WHOLE_FOREST if len(forest.trees) == 1 else focus_in(hash(key))
             if forest._is_current(focus.trees):
                 return forest, focus
             forest = forest._renewed()
         forest = _recorded[key] = forest or cls(list(map(Tree, _cut(roots, is_used_whole))))
-        return forest, WHOLE if len(forest.trees) == 1 else focus_in(hash(key))
+        return forest, WHOLE_FOREST if len(forest.trees) == 1 else focus_in(hash(key))
 
     def _is_current(self, numbers: Sequence[int] | None) -> bool:
         if numbers is not None:
@@ -90,9 +104,11 @@ class Forest:
     def _renewed(self) -> Forest | None:
         """Record only the trees that have changed, unless a module has other children by now."""
         trees = []
-        for old in self.trees:
+        for number, old in enumerate(self.trees):
             is_current = old.flat.is_current() and _has_deep_keys(old)
             trees.append(old if is_current else Tree(old.members))
+            if not is_current:
+                self.history.note_stale(number)
             if not is_current and _child_ids(trees[-1]) != _child_ids(old):
                 return None
         return Forest(trees, self)
@@ -135,7 +151,7 @@ def _has_deep_keys(tree: Tree) -> bool:
 
 
 def _child_ids(tree: Tree) -> list[int]:
-    return [id(value) for value in tree.flat.values if isinstance(value, nn.Module)]
+    return [id(value) for value in tree.flat.values if is_a(value, nn.Module)]
 
 
 def _joined(flats: list[Flat]) -> Flat:

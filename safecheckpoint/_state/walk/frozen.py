@@ -19,7 +19,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from ..._base.objects import is_a, referents
 from ..._base.tensors import has_graph, readable, tensors_in
+from ..._torch.engine import backward_retains_graph, current_backward_id
 from ..._torch.tensors import is_wrapper
 from ..entries import (
     COLLECTIONS,
@@ -36,7 +38,7 @@ from ..entries import (
     same_items,
 )
 from ..interface import Replay
-from ..limits import ARGUMENT_OBJECTS
+from ..limits import ARGUMENT_OBJECTS, ATOMS
 
 # Nothing is lost by making one of these anew, so they need no handle on their original.
 _REBUILT = frozenset({*MAPPINGS, *COLLECTIONS, collections.defaultdict})
@@ -49,7 +51,7 @@ class Frozen:
 
 
 def thaw(value: object, current: object, replay: Replay, name: str) -> object:
-    if not isinstance(value, Frozen):
+    if not is_a(value, Frozen):
         return value
     if id(value) not in replay.thawed:
         replay.thawed[id(value)] = value.thaw(current, replay, name)
@@ -63,7 +65,7 @@ def _thaw_items(
     live = {id(item): item for item in currents}
     return [
         thaw(value, live.get(getattr(value, "identity", 0), MISSING), replay, name)
-        if isinstance(value, Frozen)
+        if is_a(value, Frozen)
         else value
         for value in values
     ]
@@ -149,7 +151,7 @@ class FrozenCall(Frozen):
 
     def thaw(self, current: object, replay: Replay, name: str) -> functools.partial[object]:
         function, *args = [
-            thaw(value, MISSING, replay, "argument") if isinstance(value, Frozen) else value
+            thaw(value, MISSING, replay, "argument") if is_a(value, Frozen) else value
             for value in (self.function, *self.args)
         ]
         kwargs = self.kwargs and {k: thaw(v, MISSING, replay, k) for k, v in self.kwargs.items()}
@@ -179,7 +181,7 @@ class FrozenEntries:
         place = self.place(target, self.selects)
         today, then = place.read(), self.values.copy()
         for key, value in then.items():
-            if isinstance(value, Frozen):
+            if is_a(value, Frozen):
                 then[key] = thaw(value, today.get(key, MISSING), replay, name)
             elif type(value) is Contents:
                 then[key] = Contents(_thaw_items(value, cast(Contents, today[WHOLE]), replay, name))
@@ -234,26 +236,53 @@ def _can_stand_in(kind: type) -> bool:
     return is_plain and bool(kind.__weakrefoffset__)
 
 
-def without_graphs(value: object, levels: int = ARGUMENT_OBJECTS) -> object:
-    """A value that the forward has replaced, or a copy of it if it holds a graph.
+@dataclass(eq=False)
+class _UntilBackward(Frozen):
+    """A replaced value with a graph that cannot be cut off, as in a closure.
+
+    It is held until a backward has used it. A later one gets today's value, and the check decides.
+    """
+
+    value: object  # frozen; MISSING once it has been let go
+
+    def thaw(self, current: object, replay: Replay, name: str) -> object:
+        value = self.value
+        if current_backward_id() != -1 and not backward_retains_graph():
+            self.value = MISSING
+        if value is MISSING:
+            replay.blame(f"the value that {name} had before the forward is no longer held")
+        return current if value is MISSING else thaw(value, current, replay, name)
+
+
+def without_graphs(value: object) -> object:
+    """The form in which to hold a frozen value that the forward has replaced.
 
     The walk holds some objects as they are, such as a ``Distribution``. Once replaced, they are
     held by us alone, and their graph leads to the step before, which holds its own, and so on.
     """
-    if isinstance(value, Tensor):
+    if type(value) in ATOMS or type(value) is FrozenTensor:
+        return value
+    value = _detached(value, ARGUMENT_OBJECTS)
+    held = referents(value, (Tensor, nn.Module))
+    return _UntilBackward(value) if any(is_a(t, Tensor) and has_graph(t) for t in held) else value
+
+
+def _detached(value: object, levels: int) -> object:
+    """A copy of a value without its graphs, as far as it can be copied."""
+    if is_a(value, Tensor):
         if not has_graph(value):
             return value
         return FrozenTensor.of(value, value.detach).stand_in(value)
-    if isinstance(value, (Frozen, nn.Module)) or not levels:
+    if is_a(value, (Frozen, nn.Module)) or not levels:
         return value
     if not any(map(has_graph, tensors_in(value))):
         return value
     if type(value) is dict:
-        return {key: without_graphs(item, levels - 1) for key, item in value.items()}
+        return {key: _detached(item, levels - 1) for key, item in value.items()}
     if type(value) is list or type(value) is tuple or type(value) is Contents:
-        return type(value)([without_graphs(item, levels - 1) for item in value])
+        return type(value)([_detached(item, levels - 1) for item in value])
     if not _can_stand_in(type(value)):
         return value
     stand_in, attributes = object.__new__(type(value)), Attributes(value).read()
-    Attributes(stand_in).write({k: without_graphs(v, levels - 1) for k, v in attributes.items()})
+    Attributes(stand_in).write({k: _detached(v, levels - 1) for k, v in attributes.items()})
     return stand_in

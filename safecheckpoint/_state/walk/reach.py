@@ -126,6 +126,11 @@ class Reach(NamedTuple):
                 ids |= found.forest.buffer_ids
         return ids
 
+    def packed(self) -> dict[int, Tensor]:
+        """The arguments that the recompute gets from an unpack hook, by their frozen form's id."""
+        frozen = [(found.frozen, found.tensor) for found in self.tensors.values()]
+        return {id(f): tensor for f, tensor in frozen if f and f.is_packed and f.original is None}
+
     def unpacks(self) -> list[Callable[[], Tensor]]:
         """The calls that bring back the arguments which went through saved-tensor hooks."""
         frozen = [found.frozen for found in self.tensors.values()]

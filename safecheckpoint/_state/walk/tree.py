@@ -18,6 +18,7 @@ from types import FunctionType
 
 from torch import Tensor, nn
 
+from ..._base.objects import is_a
 from ..._base.tensors import has_graph
 from ..._torch.modules import MODULE_INTERNALS, MODULE_KEYS, module_tables
 from .. import exempt
@@ -103,7 +104,7 @@ class Tree:
             number, value = self.numbers[entry], flat.values[entry]
             if (offset := number % 4) == CHILDREN:
                 continue
-            if offset == PARAMETERS and isinstance(value, Tensor):
+            if offset == PARAMETERS and is_a(value, Tensor):
                 is_flat = self._add_parameter(value)
             else:
                 is_flat = self._add_value(value, self.modules[number // 4], flat.keys[entry])
@@ -118,15 +119,15 @@ class Tree:
         """Return whether an attribute or a buffer can be recorded flat."""
         if type(value) is tuple:
             return ATOMS.issuperset(map(type, value))
-        if value is None or id(value) in exempt.whole or isinstance(value, enum.Enum):
+        if value is None or id(value) in exempt.whole or is_a(value, enum.Enum):
             return True
         if type(value) is FunctionType:
             return is_torchs(value) and not value.__closure__
-        if not isinstance(value, Tensor) or value.requires_grad:
+        if not is_a(value, Tensor) or value.requires_grad:
             return False
         if nn.parameter.is_lazy(value):
             self.lazy.append(value)
-        elif not is_small(value) or isinstance(value, nn.Parameter):
+        elif not is_small(value) or is_a(value, nn.Parameter):
             return False
         elif not value.is_inference():
             self.buffers.append((value, module, f"{type(module).__name__}.{key}"))

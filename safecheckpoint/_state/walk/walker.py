@@ -16,13 +16,14 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from ..._base.objects import is_a
 from ..._base.tensors import has_graph
 from ..._torch.hooks import save_through_hooks
 from ..._torch.tensors import is_parameter
 from .. import exempt, limits
-from ..entries import COLLECTIONS, MAPPINGS, WHOLE, Attributes, Contents, Items
+from ..entries import COLLECTIONS, MAPPINGS, WHOLE, Attributes, Contents, Items, length_of
 from ..limits import ATOMS
-from .focus import Focus
+from .focus import WHOLE_FOREST, Focus
 from .forest import Forest, Roots, large_roots
 from .frozen import (
     Frozen,
@@ -105,7 +106,7 @@ class _Walker:
 
     def record_modules(self, site: Hashable, given: Sequence[object]) -> None:
         def focus_in(forest: Hashable) -> Focus:
-            return Focus.of(site, (forest, *self.marks(given))) if site else Focus(None, site)
+            return Focus.of(site, (forest, *self.marks(given))) if site else WHOLE_FOREST
 
         while self.roots or self.groups:  # Their attributes can lead to more modules.
             roots = self.next_roots()
@@ -136,10 +137,10 @@ class _Walker:
             elif type(value) is MethodType:
                 values.append(value.__self__)
         marks: list[Hashable] = [value for value in values if type(value) in (int, str)]
-        return marks + [id(value) for value in values if isinstance(value, (nn.Module, CodeType))]
+        return marks + [id(value) for value in values if is_a(value, (nn.Module, CodeType))]
 
     def record(self, forest: Forest, focus: Focus) -> None:
-        found = FoundForest(forest, focus, {}, {})
+        found, first_variable = FoundForest(forest, focus, {}, {}), len(self.variables)
         self.forests.append(found)
         for number in forest.deep_trees:
             tree = forest.trees[number]
@@ -150,6 +151,11 @@ class _Walker:
             ]
             for tensor in tree.unlisted:
                 self.freeze(tensor, "a TorchScript module's tensor", OWNED, 0, 0)
+        # A function that a module holds may close over last step's graph. Holding its cell would
+        # chain each step to the one before.
+        if len(self.variables) > first_variable:
+            new = self.variables[first_variable:]
+            self.variables[first_variable:] = [v for v in new if not _is_computed(v.read())]
         for method in forest.methods:
             self.search(method, "a method", limits.NAMED_OBJECTS, 0)
 
@@ -181,7 +187,7 @@ class _Walker:
             key: freeze(value, f"argument {key!r}", PASSED, objects, level)
             for key, value in kwargs.items()
         }
-        if isinstance(function, nn.Module) and id(function) not in exempt.whole:
+        if is_a(function, nn.Module) and id(function) not in exempt.whole:
             self.called, self.roots[id(function)] = function, (function, None)
             self.searched[id(function)] = None
         else:
@@ -212,15 +218,15 @@ class _Walker:
             frozen = self.freeze_call(value.func, value.args, value.keywords, role, level + 1)
         elif type(value) is MethodType:
             taken = taken_from_self(value.__func__)
-            if isinstance(value.__self__, nn.Module) and value.__func__ in _calls(value.__self__):
+            if is_a(value.__self__, nn.Module) and value.__func__ in _calls(value.__self__):
                 self.called = value.__self__
             owner = self.freeze(value.__self__, name, OWNED, objects, level + 1, taken)
             self.search(value.__func__, name, limits.NAMED_OBJECTS, level + 1)
-            frozen = FrozenMethod(value, owner) if isinstance(owner, Frozen) else value
+            frozen = FrozenMethod(value, owner) if is_a(owner, Frozen) else value
         elif issubclass(kind, tuple):
             if self.fits(items := cast("tuple[object, ...]", value)):
                 parts = self.freeze_all(items, name, role, objects, level + 1)
-                if any(isinstance(part, Frozen) for part in parts):
+                if any(is_a(part, Frozen) for part in parts):
                     frozen = FrozenTuple(key, kind, parts)
         elif issubclass(kind, _CONTAINERS) and not self.fits(cast(Sized, value)):
             self.oversized.append(cast(Sized, value))
@@ -318,9 +324,9 @@ class _Walker:
                 attributes.values[key] = self.freeze(item, name, role, objects, level)
 
     def fits(self, container: Sized) -> bool:
-        if len(container) > min(limits.MAX_ITEMS, self.room):
+        if (length := length_of(container)) > min(limits.MAX_ITEMS, self.room):
             return False
-        self.room -= len(container)
+        self.room -= length
         return True
 
     def follow(self, value: object, names: frozenset[str], level: int) -> Names:
@@ -411,13 +417,17 @@ class _Walker:
                 self.search(value, name, 0, level)
 
 
+def _is_computed(value: object) -> bool:
+    return is_a(value, Tensor) and has_graph(value)
+
+
 def _calls(module: nn.Module) -> tuple[object, ...]:
     """The methods that run a whole module."""
     return nn.Module.__call__, type(module).__call__, getattr(type(module), "forward", None)
 
 
 def _items_of(container: object) -> Iterable[object]:
-    if isinstance(container, tuple):
+    if is_a(container, tuple):
         return tuple.__iter__(container)
     entries = Items(container, selection(container, None)).read()
     return contents if type(contents := entries.get(WHOLE)) is Contents else entries.values()

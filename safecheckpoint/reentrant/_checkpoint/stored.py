@@ -14,6 +14,7 @@ from types import FunctionType, MethodType
 
 from torch import Tensor, nn
 
+from ..._base.objects import is_a
 from ..._state.entries import Attributes
 from ..._state.limits import ATOMS, MAX_NESTING, MAX_VALUES
 from ..._state.walk.names import uses_of
@@ -34,7 +35,7 @@ def tensors_by_place(
     seen: dict[int, object] = {}
     while queue and len(seen) < MAX_VALUES:
         place, value = queue.popleft()
-        if isinstance(value, Tensor):
+        if is_a(value, Tensor):
             found[place] = value
         elif id(value) not in seen and len(place) < 2 * MAX_NESTING:
             seen[id(value)] = value
@@ -43,17 +44,17 @@ def tensors_by_place(
 
 
 def _parts(value: object) -> Iterable[tuple[Hashable, object]]:
-    if isinstance(value, nn.Module):
+    if is_a(value, nn.Module):
         return _parts_of_module(value)
-    if isinstance(value, (tuple, list, collections.deque)):
+    if is_a(value, (tuple, list, collections.deque)):
         return zip(range(-1, -_NEWEST_ITEMS, -1), reversed(value), strict=False)
-    if isinstance(value, dict):
+    if is_a(value, dict):
         return list(dict.items(value))
-    if isinstance(value, FunctionType):
+    if is_a(value, FunctionType):
         return _parts_of_function(value)
-    if isinstance(value, MethodType):
+    if is_a(value, MethodType):
         return [("__self__", value.__self__), ("__func__", value.__func__)]
-    if isinstance(value, functools.partial):
+    if is_a(value, functools.partial):
         return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
     return Attributes(value).read().items() if is_plain(type(value)) else ()
 
@@ -80,6 +81,6 @@ def _parts_of_function(function: FunctionType) -> Iterable[tuple[Hashable, objec
     for name in (*uses.globals, *sorted(uses.assigned)):
         value = namespace.get(name)
         # Following imported functions would lead through whole libraries.
-        if not isinstance(value, FunctionType) or value.__globals__ is namespace:
+        if not is_a(value, FunctionType) or value.__globals__ is namespace:
             parts.append((name, value))
     return [*parts, *enumerate(function.__defaults__ or ())]
