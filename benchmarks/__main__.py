@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md, and draw its plot."""
+"""Print the tables of docs/performance.md and docs/fitting.md, and draw the latter's plot."""
 
 import argparse
 import contextlib
@@ -12,11 +12,10 @@ import torch.utils.checkpoint
 
 import safecheckpoint
 
-from . import depth, workloads
+from . import depth, fitting, workloads
 from .measure import interleaved_times, median_ratio, tensor_memory
 
 TORCH, PLAIN, OURS = "torch", "no checkpointing", "safecheckpoint"
-SHARES = (0, 0.25, 0.5, 0.75, 1.1)
 
 
 class RandomState:
@@ -48,11 +47,9 @@ def ways():
     return found
 
 
-def make_step(module, forward, ckpt, scope=contextlib.nullcontext):
+def make_step(module, forward, ckpt):
     def step():
-        with scope():
-            loss = forward(ckpt)
-        loss.backward()
+        forward(ckpt).backward()
         module.zero_grad()
 
     return step
@@ -125,46 +122,8 @@ def scaling_table(options):
 
 
 def budget_table(options):
-    module, forward = workloads.wide(options.device)
-    held = []
-    _, activations = tensor_memory(lambda: held.append(forward(ways()[PLAIN])), options.device)
-    held.clear()
-    steps = {name: make_step(module, forward, way) for name, way in ways().items()}
-    budgets = {f"budget at {share:.0%}": int(share * activations) for share in SHARES}
-    for name, size in budgets.items():
-        scope = functools.partial(safecheckpoint.budget, size)
-        steps[name] = make_step(module, forward, safecheckpoint.checkpoint, scope)
-    results = compare(steps, options)
-    yield f"Of {mebibytes(activations)}", "Time against torch's", "Against plain", "Peak"
-    for name in budgets:
-        _, ratio, peak, times = results[name]
-        against_plain = median_ratio(times, results[PLAIN][3])
-        yield name, f"{ratio:.2f}", f"{against_plain:.2f}", mebibytes(peak)
-    if options.plot:
-        draw(results, list(budgets), options.plot)
-
-
-def draw(results, budgets, path):
-    import matplotlib
-
-    matplotlib.use("agg")
-    from matplotlib import pyplot
-
-    figure, axes = pyplot.subplots(figsize=(7, 3.8), layout="constrained")
-    points = {name: (peak / 2**20, ratio) for name, (_, ratio, peak, _) in results.items()}
-    axes.plot(*zip(*map(points.get, budgets), strict=True), "o-", label="safecheckpoint.budget")
-    for name in budgets:
-        label = name.removeprefix("budget at ")
-        axes.annotate(label, points[name], xytext=(7, 5), textcoords="offset points")
-    peers = [name for name in points if name not in budgets and name != OURS]
-    for name, marker in zip(peers, "s^vD", strict=False):
-        axes.plot(*points[name], marker, fillstyle="none", markersize=9, label=name)
-    axes.set(xlabel="peak tensor memory of a step (MiB)", ylabel="step time, against torch's")
-    axes.set(title="12 transformer layers of width 256", xlim=0)
-    axes.margins(0.08)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=120)
+    peers = {name: way for name, way in ways().items() if name in (PLAIN, TORCH, "torch-remat")}
+    return fitting.table(peers, options)
 
 
 TABLES = {
@@ -182,6 +141,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--plot", type=Path, help="where to save the plot of the budgets")
+    budgets = parser.add_argument_group("the budget table")
+    budgets.add_argument("--stack", choices=fitting.STACKS, action="append", help="may be repeated")
+    budgets.add_argument("--layers", type=int, default=8)
+    budgets.add_argument("--width", type=int, default=256)
+    budgets.add_argument("--partitioner", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)

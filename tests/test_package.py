@@ -135,7 +135,10 @@ def test_the_recurrence_example():
 
 @pytest.mark.slow
 def test_the_benchmarks_run():
-    options = ("--only=budget", "--rounds=1", "--device=cpu")
+    options = ("--only=budget", "--rounds=1", "--device=cpu", "--width=64", "--no-partitioner")
     lines = python("-m", "benchmarks", *options, timeout=600).stdout.splitlines()
-    peaks = [float(line.split("|")[4].split()[0]) for line in lines if "budget at" in line]
-    assert len(peaks) == 5 and peaks == sorted(peaks) and peaks[-1] > 3 * peaks[0]
+    for stack in ("Llama", "GPT"):
+        rows = [line.split("|") for line in lines if f"{stack} | budget at" in line]
+        peaks, repeated = ([int(row[column].strip(" %")) for row in rows] for column in (3, 4))
+        assert len(peaks) == 7 and peaks == sorted(peaks) and peaks[-1] > 3 * peaks[0]
+        assert repeated == sorted(repeated, reverse=True) and repeated[0] > 70 > repeated[-1] == 0

@@ -7,11 +7,11 @@ verdicts of all the regions are judged together when the backward ends, with one
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._torch.engine import at_end_of_backward, current_backward_id
 from .._torch.modes import unobserved
-from .samples import move_to_cpu
+from .samples import Samples, move_to_cpu
 from .verdict import Verdict
 
 
@@ -19,18 +19,18 @@ class _Ending:
     """Owned by the engine's callback, so it goes away with the backward call, also a failed one."""
 
     def __init__(self) -> None:
-        self.verdicts: list[Verdict] = []
+        # Each check, with the samples that must be on the CPU for it.
+        self.checks: list[tuple[Sequence[Samples], Callable[[], None]]] = []
         self.cleanups: list[Callable[[], object]] = []
 
     def __call__(self) -> None:
         self._clean_up()
-        if self.verdicts:
-            verdicts, self.verdicts = self.verdicts, []
+        if self.checks:
+            checks, self.checks = self.checks, []
             with unobserved():
-                move_to_cpu(samples for verdict in verdicts for samples in verdict.samples)
-                for verdict in verdicts:
-                    verdict.judge()
-                    verdict.enforce()
+                move_to_cpu(samples for needed, _ in checks for samples in needed)
+                for _, check in checks:
+                    check()
 
     def _clean_up(self) -> None:
         while self.cleanups:
@@ -52,7 +52,16 @@ def _ending() -> _Ending:
 
 
 def enforce_at_end(verdict: Verdict) -> None:
-    _ending().verdicts.append(verdict)
+    def check() -> None:
+        verdict.judge()
+        verdict.enforce()
+
+    check_at_end(verdict.samples, check)
+
+
+def check_at_end(samples: Sequence[Samples], check: Callable[[], None]) -> None:
+    """Call this when the running backward ends well, with those samples on the CPU."""
+    _ending().checks.append((samples, check))
 
 
 def clean_up_at_end(cleanup: Callable[[], object]) -> None:

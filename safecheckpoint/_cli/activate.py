@@ -34,8 +34,8 @@ def activate(is_main: bool) -> None:
     _is_active = True
     patch()
     settings = Settings.inherited()
-    if settings.budget is not None:
-        _budget.scope.default = _budget.budget(settings.budget)
+    if settings.budget is not None or settings.peak is not None:
+        _budget.scope.default = _budget.budget(settings.budget, peak=settings.peak)
     _options.scope.default = _options.options(
         determinism_check=settings.check, on_mismatch=settings.on_mismatch, on_keep=settings.on_keep
     )

@@ -69,6 +69,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="keep up to SIZE of activations, such as 2GiB",
     )
+    memory.add_argument(
+        "--peak",
+        type=_checked_by(sizes.parse_peak),
+        metavar="SIZE",
+        help="keep as many activations as fit under this peak of memory, such as 20GiB or 90%%",
+    )
     parser.add_argument(
         "--check",
         choices=LEVELS,

@@ -2,7 +2,7 @@
 
 ``forward.py`` packs each saved tensor into a slot, and carries out what the policy decides.
 ``backward.py`` hands the tensors back to autograd, and ``recompute.py`` makes the released ones
-anew.
+anew. ``thinned.py`` rebuilds the ones that a budget has dropped from a region that it keeps.
 """
 
 from __future__ import annotations

@@ -23,6 +23,7 @@ from .._torch.engine import PythonNode, current_backward_id, current_node, is_in
 from .._torch.stock import current_group
 from .._torch.tensors import version_of
 from .recompute import RecomputeContext, recompute
+from .thinned import Thinned
 
 _dereference: Callable[[weakref.ref[Slot]], Slot | None] = weakref.ref.__call__
 
@@ -30,6 +31,7 @@ _dereference: Callable[[weakref.ref[Slot]], Slot | None] = weakref.ref.__call__
 class Phase(enum.Enum):
     RECORDING = enum.auto()  # The forward is running.
     HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
+    THINNED = enum.auto()  # The same, but it has dropped those that it can rebuild from the rest.
     RELEASED = enum.auto()  # The backward will recompute them.
     KEPT = enum.auto()  # It has them for good, and has let go of the call.
 
@@ -45,6 +47,8 @@ def hand_back(slot: Slot) -> Tensor:
     key = current_group() or current_backward_id()
     tensors = region.recomputed.get(key)
     if tensors is None or slot.index not in tensors:
+        if slot.rebuild is not None and (rebuilt := region.rebuild(slot)) is not None:
+            return rebuilt
         tensors = region.recompute(key)
     if not isinstance(node := current_node(), PythonNode):
         tensor = tensors.pop(slot.index)
@@ -58,6 +62,10 @@ def hand_back(slot: Slot) -> Tensor:
 
 class RegionBackward:
     """The half of a ``Region`` that the backward uses."""
+
+    # Only a budget sets these, so other regions do not pay for them.
+    thinned: Thinned | None = None  # from its survey until it is released
+    after_backward: Callable[[], None] | None = None  # the policy's, until a backward has begun
 
     def __init__(self, call: Call) -> None:
         assert call.reach is not None
@@ -83,9 +91,30 @@ class RegionBackward:
             self._notice_own_backward()
         elif self._unpacks:
             self._discard_arguments()
+        if self.after_backward is not None:
+            self._notice_backward()
         if version_of(tensor) != slot.version:
             raise _in_place_error(self.site, slot)
         return tensor
+
+    def rebuild(self, slot: Slot) -> Tensor | None:
+        """A tensor that thinning has dropped. If that fails, the region is released after all."""
+        tensor = None if self.thinned is None else self.thinned.rebuilt(slot)
+        if tensor is None:
+            self.release()
+            return None
+        if self._unpacks:
+            self._discard_arguments()
+        self._notice_backward()
+        return tensor
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def _notice_backward(self) -> None:
+        if self.after_backward is not None and current_backward_id() != -1:
+            callback, self.after_backward = self.after_backward, None
+            clean_up_at_end(callback)
 
     def _notice_own_backward(self) -> None:
         # A function may differentiate its own results with grad(), which can be repeated.
@@ -108,6 +137,8 @@ class RegionBackward:
                 "do not call backward on results of a failed forward",
             )
         self._unpacks = ()
+        if self.after_backward is not None:
+            self._notice_backward()
         saves = None if is_recording else len(self.slots)
         tensors = recompute(self.call, self.live_slots(), saves, self.context)
         if key != -1:  # Else it is read outside any backward, through grad_fn._saved_...

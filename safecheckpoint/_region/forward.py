@@ -18,13 +18,14 @@ from torch import Tensor
 
 from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, Obstacle, Site, warn_once
 from .._base.graph import nodes_behind
-from .._base.tensors import StorageKey, owner_of, storages_of, total_bytes
+from .._base.tensors import StorageKey, is_capturing, owner_of, storages_of, total_bytes
 from .._call import Call
 from .._check.choose import plan_for
 from .._options import Options
 from .._report import WITHIN_BUDGET
-from .._saved import policy
+from .._saved import cost, policy
 from .._saved.slot import Slot, release
+from .._saved.survey import attach_rebuilds
 from .._state import is_recomputing
 from .._torch.compiler import never_compiled
 from .._torch.distributed import is_distributed
@@ -35,6 +36,7 @@ from .._torch.nodes import hand_back_originals, is_users_function
 from .._torch.stock import mark_as_checkpoint_hook, route_selective_cache, selective_tensors
 from .backward import Phase, RegionBackward, hand_back
 from .recompute import RecomputeContext, differentiable_outputs
+from .thinned import Thinned
 
 T = TypeVar("T")
 
@@ -43,6 +45,9 @@ _dereference = weakref.ref.__call__
 
 
 class Region(RegionBackward):
+    _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
+    _thinned_bytes = 0  # for the report
+
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         assert call.reach is not None and call.forward is not None
@@ -164,7 +169,11 @@ class Region(RegionBackward):
             for slot in slots:
                 if id(slot.counter()) in owners and slot.tensor is not None:
                     slot.watch_version()
-            self._policy.at_exit(self)
+            self._outputs = outputs
+            try:
+                self._policy.at_exit(self)
+            finally:
+                self._outputs = ()
         if obstacle is not None:
             _announce_repeated(self.site, call.options, obstacle)
 
@@ -205,21 +214,67 @@ class Region(RegionBackward):
 
     def storages(self) -> set[StorageKey]:
         slots = self.live_slots()
-        return storages_of(s.tensor for s in slots if s.tensor is not None and not s.is_parameter)
+        held = [s.tensor for s in slots if s.tensor is not None and not s.is_parameter]
+        return storages_of(held) | _packed(slots)
+
+    def activations(self) -> set[StorageKey]:
+        slots = self.live_slots()
+        return _activations(slots) | _packed(slots)
+
+    def output_bytes(self) -> int:
+        return total_bytes(storages_of(self._outputs))
+
+    def survey(self) -> policy.Survey:
+        slots, first = self.live_slots(), self._first_node
+        nodes = nodes_behind(self._outputs, range(first, next_sequence_number()))
+        if not is_capturing():  # A rebuilt tensor could not be checked in a CUDA graph.
+            staying, modules = storages_of(self._outputs), self._call.snapshot.modules
+            proofs = attach_rebuilds(self.site, slots, nodes, first, staying, modules)
+            self.thinned = Thinned(self.site, proofs)
+        droppable = _activations([slot for slot in slots if slot.rebuild is not None])
+        essential = total_bytes(_activations(slots) - droppable)
+        return policy.Survey(cost.estimate(nodes, slots, first), droppable, essential)
+
+    def call_after_backward(self, callback: Callable[[], None]) -> None:
+        self.after_backward = callback
+
+    def thin(self) -> None:
+        if self.phase is not Phase.HELD or self.thinned is None:
+            return
+        with unobserved():
+            dropped = self.thinned.prepare(self.live_slots())
+            if self._row is not None:
+                freed = total_bytes(_activations(dropped)) - total_bytes(_packed(dropped))
+                self._thinned_bytes = freed
+                self._row.count_kept(-freed, WITHIN_BUDGET)
+                self._row.count_thinned(freed)
+            self._call.check.sample(dropped)  # The whole recompute may yet be needed.
+            release(dropped)
+        self._enter(Phase.THINNED)
 
     def release(self) -> None:
+        if self.phase is Phase.RELEASED:
+            return
         slots = self.live_slots()
         with unobserved():
             if self._row is not None:
                 self._count_released(slots)
             self._call.check.sample(slots)
             release(slots)
+        if self.thinned is not None:
+            self.thinned = None
+            for slot in slots:
+                slot.rebuild = None
         self._enter(Phase.RELEASED)
 
     def _count_released(self, slots: list[Slot]) -> None:
         assert self._row is not None
         storages, context = _activations(slots), self.context
-        if self.phase is Phase.HELD:
+        if self.phase is Phase.THINNED:
+            storages |= _packed(slots)
+            self._row.count_thinned(-self._thinned_bytes)
+            self._row.count_released(self._thinned_bytes)
+        if self.phase is not Phase.RECORDING:
             self._row.count_kept(-total_bytes(storages), WITHIN_BUDGET)
         if context is not None and context.cache is not None:
             stored = storages_of(selective_tensors(context.cache))
@@ -254,6 +309,12 @@ class Region(RegionBackward):
 def _activations(slots: Sequence[Slot]) -> set[StorageKey]:
     """The memory that releasing these frees: not that of arguments, buffers and parameters."""
     return storages_of(s.tensor for s in slots if s.tensor is not None and s.anchor is None)
+
+
+def _packed(slots: Sequence[Slot]) -> set[StorageKey]:
+    """The memory of the masks that thinning has packed into bits."""
+    rebuilds = (slot.rebuild for slot in slots if slot.rebuild is not None)
+    return storages_of(rebuild.packed for rebuild in rebuilds if rebuild.packed is not None)
 
 
 def _give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) -> None:

@@ -6,15 +6,31 @@ region that cannot be replayed, which keeps what it still has.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
+from .._base.errors import Site
 from .._base.scope import Scope
 from .._base.tensors import StorageKey
 from .slot import Slot
 
 
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What a region's graph says about the price of its memory."""
+
+    cost: int  # of its recompute, in floating-point operations, estimated from shapes
+    droppable: set[StorageKey]  # the memory that thinning would free
+    essential_bytes: int  # what releasing it would free after that
+
+
 class Finished(Protocol):
     """A region whose forward has ended, as a policy sees it. It may be held only weakly."""
+
+    @property
+    def site(self) -> Site:
+        """Where it was called."""
 
     @property
     def must_recompute(self) -> bool:
@@ -27,11 +43,26 @@ class Finished(Protocol):
     def storages(self) -> set[StorageKey]:
         """The memory behind the tensors that it holds, parameters aside."""
 
+    def activations(self) -> set[StorageKey]:
+        """The same without its arguments and buffers, which releasing it does not free."""
+
+    def output_bytes(self) -> int:
+        """The size of its differentiable outputs. Ask only in its own ``at_exit``."""
+
+    def survey(self) -> Survey:
+        """Walk its graph. Ask only in its own ``at_exit``, before ``hold``."""
+
+    def call_after_backward(self, callback: Callable[[], None]) -> None:
+        """Call this when the first backward that asks for one of its tensors has ended."""
+
     def release(self) -> None:
         """Let go of the saved tensors. The backward will recompute them."""
 
     def hold(self) -> None:
-        """Keep the saved tensors for now. ``release`` may still be called, until the backward."""
+        """Keep the saved tensors for now. ``thin`` and ``release`` may still be called."""
+
+    def thin(self) -> None:
+        """Drop what the survey found to be droppable. The backward will rebuild it."""
 
     def keep(self, reason: str) -> None:
         """Keep the saved tensors for good, and let go of all that a recompute would need."""

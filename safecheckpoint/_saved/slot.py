@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -19,6 +20,9 @@ from torch.nn import Parameter
 from .._base.tensors import readable, version_counter_of
 from .._torch.engine import PythonNode, next_sequence_number, sequence_number
 from .._torch.tensors import base_of, is_parameter, raggedness_of, version_of
+
+if TYPE_CHECKING:
+    from .rebuild import Rebuild
 
 Metadata = tuple[torch.dtype, torch.device, Sequence[object]]
 
@@ -62,6 +66,7 @@ class Slot:
     # Turns the recomputed tensor into the one that the backward gets, where they differ.
     stand_in: Callable[[Tensor], Tensor] | None = None
     is_hooked: bool = False  # whether its node has a hook that frees the recomputed tensor
+    rebuild: Rebuild | None = None  # makes the tensor from others, if a survey has found a way
 
     def __init__(
         self, region: object, index: int, tensor: Tensor, lasting: Container[int], first_node: int

@@ -65,6 +65,8 @@ def test_it_behaves_as_python(flags, command, write, tmp_path):
         (RUN, "name a script"),
         ((*RUN, "-m"), "name a script"),
         ((*RUN, "--budget", "lots", "x.py"), "'lots' is not a memory size"),
+        ((*RUN, "--peak", "120%", "x.py"), "not a share of the memory"),
+        ((*RUN, "--peak", "1g", "--budget", "1g", "x.py"), "not allowed with"),
         ((*RUN, "--repot", "x.py"), "unrecognized arguments: --repot"),
         ((*RUN, "--check", "strict", "x.py"), "default.*metadata.*exact.*none"),
         ((*RUN, "--on-mismatch=ignore", "x.py"), "raise.*warn"),
@@ -97,6 +99,13 @@ def test_report_and_budget(options, recomputed, write):
     done = python(*RUN, "--report", *options, write("step.py", STEP, "updates()"))
     row = done.stderr.splitlines()[-1].split()
     assert row[:5] == ["BatchNorm1d", "at", "step.py:7", "1", recomputed]
+
+
+@pytest.mark.slow
+def test_a_peak_recomputes_only_the_first_step_if_all_fits(write):
+    script = write("steps.py", STEP, "for _ in range(3): updates()")
+    *_, row, peak = python(*RUN, "--report", "--peak", "99%", script).stderr.splitlines()
+    assert row.split()[3:5] == ["3", "1"] and peak.startswith("peak memory: ")
 
 
 def test_the_environments_own_sitecustomize_still_runs(write):

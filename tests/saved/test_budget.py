@@ -13,13 +13,13 @@ UNIT = 64 * 64 * 4
 
 
 def chain(x, sizes, log, storages):
-    """Region i saves three storages, each of sizes[i] units."""
+    """Region i saves three storages, each of sizes[i] units, and can rebuild none of them."""
 
     def block(t, index):
         if is_recomputing():
             log.append(index)
         wide = storages.watch(t.repeat(sizes[index], 1))
-        return storages.watch(wide.sin().exp() * 1).T.cos().sum() * 1e-6 + t
+        return storages.watch(wide.sin().exp() - 1).T.cos().sum() * 1e-6 + t
 
     for index in range(len(sizes)):
         x = checkpoint(block, x, index)

@@ -1,0 +1,154 @@
+"""The policy behind a budget: regions keep their activations while the total fits.
+
+When it does not, regions are thinned, the oldest first. Once all are thin, whole regions are
+released: first those that are cheapest to recompute for each byte, and the oldest among equals. The
+newest are the ones to keep, because the backward needs them first and frees them before it
+recomputes anything.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from .._base.tensors import StorageKey
+from .._report import WITHIN_BUDGET
+from .policy import Finished, Policy
+from .slot import Slot
+
+
+@dataclass(eq=False, slots=True)
+class _Holder:
+    """A region that holds memory."""
+
+    region: weakref.ref[Finished]  # It goes when its graph does.
+    storages: set[StorageKey]  # what it holds now
+    rank: int | None  # Lower ranks are released first. None if it cannot be released.
+
+
+class Budget(Policy):
+    """The context manager that ``budget`` returns."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._holders: dict[weakref.ref[Finished], _Holder] = {}
+        # Ordered sets, oldest first: those that can still be thinned, and those of each rank.
+        self._thick: dict[_Holder, None] = {}
+        self._ranks: dict[int | None, dict[_Holder, None]] = collections.defaultdict(dict)
+        # How many of them hold each storage, and the bytes on each device.
+        self._users: collections.Counter[StorageKey] = collections.Counter()
+        self._totals: collections.Counter[torch.device] = collections.Counter()
+        # Filled by weak reference callbacks, which may fire in the middle of an update.
+        self._finished: list[weakref.ref[Finished]] = []
+        self._lock = threading.RLock()
+
+    def limit_on(self, device: torch.device) -> float:
+        return self.limit
+
+    def memory_of(self, region: Finished) -> set[StorageKey]:
+        """What counts against the limit."""
+        return region.storages()
+
+    def holds(self, slot: Slot) -> bool:
+        return self.limit > 0
+
+    def at_exit(self, region: Finished) -> None:
+        with self._lock:
+            while self._finished:
+                if (holder := self._holders.get(self._finished.pop())) is not None:
+                    self._forget(holder)
+            if not self.limit or region.must_recompute:
+                region.release()
+            elif region.is_selective:
+                self._pin(region)
+            else:
+                self._admit(region)
+            for device in list(self._totals):
+                self._make_room_on(device)
+
+    def _pin(self, region: Finished) -> None:
+        """A selective region's stored results would be held twice, so it lets go of them.
+
+        A later recompute would then cost more than with no budget, so it is never released.
+        """
+        if self._fits(storages := self.memory_of(region)):
+            region.keep(WITHIN_BUDGET)
+            self._add(region, storages, None)
+        else:
+            region.release()
+
+    def _admit(self, region: Finished) -> None:
+        storages = self.memory_of(region)
+        if not all(self.limit_on(device) for device, _, _ in storages):
+            region.release()  # There is no need to walk its graph.
+            return
+        survey = region.survey()
+        if not self._fits(storages - survey.droppable):
+            region.release()
+            return
+        region.hold()
+        # The estimate is rough, so costs that round to the same power of two count as equal.
+        rank = round(math.log2((survey.cost + 1) / (survey.essential_bytes + 1)))
+        holder = self._add(region, storages, rank)
+        if survey.droppable:
+            self._thick[holder] = None
+
+    def _fits(self, storages: set[StorageKey]) -> bool:
+        """A region that could not fit must not push the others out."""
+        needed: collections.Counter[torch.device] = collections.Counter()
+        for device, _, size in storages.union(*(each.storages for each in self._ranks[None])):
+            needed[device] += size
+        return all(total <= self.limit_on(device) for device, total in needed.items())
+
+    def _make_room_on(self, device: torch.device) -> None:
+        while self._totals[device] > self.limit_on(device):
+            if (holder := _first_on(device, self._thick)) is not None:
+                self._thin(holder)
+                continue
+            ranks = sorted(rank for rank in self._ranks if rank is not None)
+            holder = _first_on(device, (each for rank in ranks for each in self._ranks[rank]))
+            if holder is None:
+                return  # The limit has shrunk below what selective regions keep.
+            self._forget(holder)
+            if (region := holder.region()) is not None:
+                region.release()
+
+    def _thin(self, holder: _Holder) -> None:
+        del self._thick[holder]
+        if (region := holder.region()) is not None:
+            region.thin()
+        self._record(holder, set() if region is None else self.memory_of(region))
+
+    def _add(self, region: Finished, storages: set[StorageKey], rank: int | None) -> _Holder:
+        holder = _Holder(weakref.ref(region, self._finished.append), set(), rank)
+        self._holders[holder.region] = holder
+        self._ranks[rank][holder] = None
+        self._record(holder, storages)
+        return holder
+
+    def _forget(self, holder: _Holder) -> None:
+        del self._holders[holder.region], self._ranks[holder.rank][holder]
+        self._thick.pop(holder, None)
+        self._record(holder, set())
+
+    def _record(self, holder: _Holder, storages: set[StorageKey]) -> None:
+        """Bring the totals up to date with what a region holds now."""
+        for key in storages - holder.storages:
+            self._users[key] += 1
+            self._totals[key[0]] += key[2] if self._users[key] == 1 else 0
+        for key in holder.storages - storages:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key]
+                self._totals[key[0]] -= key[2]
+        holder.storages = storages
+
+
+def _first_on(device: torch.device, holders: Iterable[_Holder]) -> _Holder | None:
+    return next((each for each in holders if any(key[0] == device for key in each.storages)), None)
