@@ -1,5 +1,7 @@
 """The truth in every test is the same program with a plain call in place of checkpoint."""
 
+import contextlib
+import gc
 import os
 import random
 import re
@@ -7,11 +9,13 @@ import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
@@ -30,6 +34,43 @@ needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason=
 def plain(function, *args, **kwargs):
     options = (*OPTION_NAMES, "use_reentrant")
     return function(*args, **{k: v for k, v in kwargs.items() if k not in options})
+
+
+def stock(function, *args, **kwargs):
+    """torch's own checkpoint."""
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+def in_backward():
+    """Tells a recompute from a forward on any checkpoint, by nothing that could be rewound."""
+    return engine.current_backward_id() != -1
+
+
+@contextlib.contextmanager
+def other_thread():
+    """Gives a function that runs a job on a second thread and waits for it, so nothing races."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield lambda job, *args: pool.submit(job, *args).result(timeout=30)
+
+
+def python_calls(action):
+    """How many Python functions ``action()`` calls: a measure of work that load cannot blur."""
+    count, collects = 0, gc.isenabled()
+
+    def profile(_frame, event, _argument):
+        nonlocal count
+        count += event == "call"
+
+    gc.disable()
+    sys.setprofile(profile)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+        if collects:
+            gc.enable()
+    return count
 
 
 def seed(value=0):
@@ -52,6 +93,23 @@ def mlp(width=8, dropout=0.0):
     return nn.Sequential(
         nn.Linear(width, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, width), nn.Tanh()
     )
+
+
+def loss_of(output):
+    """Its gradient does not vanish behind a normalisation, as that of a plain sum does."""
+    return (output.float().square() * torch.arange(output.shape[-1], device=output.device)).sum()
+
+
+def train(ckpt, function, steps=2, calls=1, **options):
+    """The input's gradient in each step. A step chains ``calls`` regions."""
+    gradients = []
+    for _ in range(steps):
+        h = x = leaf()
+        for _ in range(calls):
+            h = ckpt(function, h, **options)
+        loss_of(h).backward()
+        gradients.append(x.grad)
+    return gradients
 
 
 def ambient_state():
@@ -117,6 +175,13 @@ def assert_kept(program, cause):
     with pytest.warns(CheckpointWarning, match=cause) as caught:
         assert outcome(program, checkpoint) == expected
     assert len(caught) == 1
+
+
+def assert_right_or_refused(program, ckpt=checkpoint, errors=safecheckpoint.CheckpointError):
+    """The program gives the plain result or raises. It is never wrong in silence."""
+    expected = outcome(program, plain)
+    with contextlib.suppress(errors):
+        assert outcome(program, ckpt) == expected
 
 
 class Offset(TorchFunctionMode):

@@ -154,3 +154,14 @@ def test_budget_zero_has_nothing_left_to_keep():
 def test_a_transform_inside_names_the_remedy():
     with pytest.raises(CheckpointError, match='reentrant="executor"'):
         checkpoint(torch.func.grad(lambda t: t.sin().sum()), leaf())
+
+
+def test_a_backward_inside_that_unpacks_nothing():
+    """No unpack gave it away, so the recompute added its gradient a second time."""
+
+    def program(ckpt):
+        weight = nn.Parameter(torch.ones(3))
+        ckpt(lambda t: (weight.sum().backward(), t.sin())[1], leaf()).sum().backward()
+        return weight.grad
+
+    assert_kept(program, "backward")

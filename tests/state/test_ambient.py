@@ -2,11 +2,12 @@
 
 import contextlib
 import contextvars
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Offset, assert_same, leaf, mlp
+from helpers import Offset, assert_same, leaf, mlp, run_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -123,3 +124,65 @@ def test_a_subclass_keeps_its_overrides_in_the_recompute():
         return x.grad
 
     assert_same(program)
+
+
+def attribute(owner, name):
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+
+
+FLAGS = {
+    "cudnn.enabled": attribute(torch.backends.cudnn, "enabled"),
+    "cudnn.deterministic": attribute(torch.backends.cudnn, "deterministic"),
+    "cudnn.allow_tf32": attribute(torch.backends.cudnn, "allow_tf32"),
+    "mkldnn.enabled": attribute(torch.backends.mkldnn, "enabled"),
+    # The public setter imports the compiler.
+    "deterministic": (
+        torch.are_deterministic_algorithms_enabled,
+        torch._C._set_deterministic_algorithms,
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*TF32")
+@pytest.mark.parametrize("name", FLAGS)
+def test_the_flags_that_choose_a_kernel(name):
+    read, write = FLAGS[name]
+    usual, seen = read(), []
+    with setting(read, write, not usual):
+        out = checkpoint(lambda t: (seen.append(read()), t.sin())[1], leaf())
+    out.sum().backward()
+    assert seen == [not usual] * 2 and read() == usual
+
+
+def test_an_attention_order_that_the_first_call_sets_for_good():
+    """CUDA's first attention call does so, and the rewound order chose another kernel."""
+    read, write = torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order
+    usual, is_first, seen = read(), iter([True]), []
+
+    def block(t):
+        if next(is_first, False):
+            write(usual[::-1])
+        seen.append(read())
+        return t.sin()
+
+    with setting(read, write, usual):
+        checkpoint(block, leaf()).sum().backward()
+        assert [*seen, read()] == [usual[::-1]] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="new in torch 2.9")
+def test_precisions_go_on_following_their_parent():
+    """Restoring the inherited values pinned them. The new setters cannot be undone in a process."""
+    code = """
+        from helpers import checkpoint, leaf
+        from torch import backends
+        backends.fp32_precision = "tf32"
+        show = lambda: print(backends.mkldnn.matmul.fp32_precision)
+        out = checkpoint(lambda t: show() or t.sin(), leaf())
+        backends.fp32_precision = "ieee"
+        out.sum().backward()
+        for backends.fp32_precision in ("ieee", "tf32"):
+            print(backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision)
+    """
+    assert run_code(code).split() == ["tf32", "tf32", "ieee", "ieee", "tf32", "tf32"]
