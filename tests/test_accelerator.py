@@ -1,25 +1,66 @@
 """The accelerator paths: on CUDA where there is a GPU, and always on the second device."""
 
+import contextlib
 import warnings
 
+import device_programs
 import pytest
 import torch
-from helpers import assert_same, bits, leaf, mlp, plain, python
+from helpers import assert_kept, assert_same, bits, leaf, mlp, plain, python, run_code
 from torch import nn
 
 import safecheckpoint
-from safecheckpoint import CheckpointError, checkpoint, is_recomputing
+from safecheckpoint import CheckpointError, CheckpointWarning, checkpoint, is_recomputing
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a process has only one accelerator")
-def test_on_the_second_device():
-    done = python("-m", "on_second_device", check=False)
+@pytest.mark.parametrize("group", ["basics", pytest.param("llama", marks=pytest.mark.slow)])
+def test_on_the_second_device(group):
+    if group == "llama":
+        pytest.importorskip("transformers")
+    done = python("-W", "error::UserWarning", "-m", "on_second_device", group, check=False)
     if done.returncode == 77:
         pytest.skip(done.stdout)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["random", "buffers", "autocast", "one_wait", "late_error"]
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.stdout.split()[-1] == "passed"
+
+
+@pytest.mark.slow
+@on_each_device
+def test_attention_as_the_first_call_of_a_process(device):
+    """On recent GPUs that call reorders the backends, and the old order broke its backward."""
+    run_code(f"import device_programs; device_programs.attention_first({device!r})")
+
+
+@pytest.mark.slow
+@on_each_device
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_llama_layer_in_bfloat16(device, autocast):
+    pytest.importorskip("transformers")
+    device_programs.llama(device, autocast)
+
+
+@on_each_device
+def test_an_lstm_with_dropout(device):
+    """cuDNN draws those masks from a state of its own, so a recompute drew other ones."""
+
+    def program(ckpt):
+        net, x = nn.LSTM(8, 8, num_layers=2, dropout=0.5).to(device), leaf(5, 3, 8, device=device)
+        ckpt(net, x)[0].square().sum().backward()
+        return x.grad, net
+
+    if device == "cuda":
+        assert_kept(program, "cuDNN draws the dropout of its LSTM")
+    else:
+        assert_same(program)
+
+
+@on_each_device
+def test_offloading_hooks_around_a_region(device):
+    device_programs.offloading(device)
 
 
 def cuda_model():
@@ -43,14 +84,16 @@ def test_cuda_random_state_and_autocast(input_device, autocast):
 @cuda
 def test_cuda_side_stream():
     def program(ckpt):
-        net, x, side = cuda_model(), leaf(device="cuda"), torch.cuda.Stream()
+        # Each stream has its own parameters: torch warns if gradients reach one from both.
+        first, second = cuda_model(), cuda_model()
+        x, side = leaf(device="cuda"), torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             torch.cuda._sleep(50_000_000)
-            h = ckpt(net, x)
+            h = ckpt(first, x)
         torch.cuda.current_stream().wait_stream(side)
-        ckpt(net, h).square().sum().backward()
-        return x.grad, net
+        ckpt(second, h).square().sum().backward()
+        return x.grad, first, second
 
     assert_same(program)
 
@@ -67,7 +110,12 @@ def test_cuda_graph_capture():
         slope(checkpoint)
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph), safecheckpoint.report() as report:
+    warns = pytest.warns(CheckpointWarning, match="cannot have its random stream rewound")
+    with (
+        warns if torch.__version__ < (2, 14) else contextlib.nullcontext(),
+        torch.cuda.graph(graph),
+        safecheckpoint.report() as report,
+    ):
         captured = slope(checkpoint)
     x.detach().normal_()
     graph.replay()
@@ -76,14 +124,20 @@ def test_cuda_graph_capture():
 
 @cuda
 def test_cuda_synchronises_once_a_backward():
-    net, h = cuda_model(), leaf(device="cuda")
+    net, x = cuda_model(), leaf(device="cuda")
+
+    def step():
+        h = x
+        for _ in range(5):
+            h = checkpoint(net, h)
+        h.sum().backward()
+
+    step()  # A site that writes state, as BatchNorm does, is judged at once on its first step.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            for _ in range(5):
-                h = checkpoint(net, h)
-            h.sum().backward()
+            step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(w.message) for w in caught) == 1
