@@ -186,12 +186,12 @@ def test_the_callers_value_survives_a_forward_that_resets_it():
 
 
 @pytest.mark.slow
-def test_locks_do_not_stop_what_runs_on_torch():
-    """One lock for all recomputes hung replicas at a barrier, and a hand-over to another thread."""
+def test_replicas_meet_at_a_barrier_inside_their_regions():
+    """One lock for all recomputes let only one of them in."""
     code = """
-        import sys, threading, torch
+        import threading
         from concurrent.futures import ThreadPoolExecutor
-        from helpers import assert_same, checkpoint, leaf, nn, safecheckpoint, train
+        from helpers import checkpoint, nn, train
 
         barrier = threading.Barrier(2, timeout=20)
         replicas = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in "ab"]
@@ -199,6 +199,17 @@ def test_locks_do_not_stop_what_runs_on_torch():
             net[1].register_forward_pre_hook(lambda *_: barrier.wait() and None or None)
         list(ThreadPoolExecutor(2).map(lambda net: train(checkpoint, net), replicas))
         print([int(net[1].num_batches_tracked) for net in replicas])
+    """
+    assert run_code(code, timeout=60) == "[2, 2]"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="saved-tensor hooks cannot be handed over")
+def test_a_recompute_hands_its_locks_to_the_guards_thread():
+    """On a deep stack grad() moves to another thread, which waited for the caller's lock."""
+    code = """
+        import sys, torch
+        from helpers import assert_same, leaf, nn, safecheckpoint
 
         def program(ckpt):
             def slope(t):
@@ -215,7 +226,7 @@ def test_locks_do_not_stop_what_runs_on_torch():
         with safecheckpoint.patch():
             assert_same(program)
     """
-    assert run_code(code, timeout=60) == "[2, 2]"
+    run_code(code, timeout=60)
 
 
 @pytest.mark.slow
