@@ -110,6 +110,27 @@ def test_a_weight_is_rescaled_through_data_once(mark):
     assert_same(program)
 
 
+def test_a_hook_on_the_accumulated_gradient_is_registered_once():
+    def halve(weight):
+        weight.grad /= 2
+
+    def program(ckpt):
+        net = SetUp(by_flag, lambda m: m.weight.register_post_accumulate_grad_hook(halve))
+        return train(ckpt, net), net
+
+    assert_same(program)
+
+
+def test_set_up_that_rounding_could_explain():
+    """Under autocast the half-rewound recompute passed the check, with wrong gradients."""
+
+    def program(ckpt):
+        net = SetUp(by_cache, lambda m: setattr(m, "gain", 1.01))
+        return train(ckpt, torch.autocast("cpu")(net.forward)), net
+
+    assert_same(program)
+
+
 def test_a_table_whose_length_is_noted_out_of_reach():
     class Extent:
         length = 0

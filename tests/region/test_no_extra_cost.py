@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import types
 
 import pytest
 import torch
@@ -31,6 +32,9 @@ STORES = {
     "tensor": lambda m, t: setattr(m, "last", t),
     "dataclass": lambda m, t: setattr(m, "last", Record(t)),
     "distribution": lambda m, t: setattr(m, "last", Normal(t, 1.0)),
+    "namespace": lambda m, t: setattr(m, "last", types.SimpleNamespace(value=t)),
+    "list of objects": lambda m, t: setattr(m, "last", [Normal(t, 1.0)]),
+    "closure": lambda m, t: setattr(m, "last", lambda: t),
     "item": lambda m, t: m.table.update(last=t),
     "deque": lambda m, t: m.recent.append(t),
 }

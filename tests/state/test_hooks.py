@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from helpers import assert_same, leaf, loss_of, mlp, train
+from helpers import assert_same, leaf, loss_of, mlp, outcome, stock, train
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from safecheckpoint import checkpoint
+from safecheckpoint import CheckpointWarning, checkpoint
 
 
 def test_each_forward_replaces_its_gradient_hook():
@@ -95,6 +95,17 @@ def test_a_custom_backward_finds_the_attributes_of_its_saved_weight():
         return train(ckpt, lambda t: Fused.apply(t.sin(), weight).sin()), weight.main_grad
 
     assert_same(program)
+
+
+def test_hooks_that_compress_the_input_are_named_and_stop_nothing():
+    """The recompute then starts from rounded values, as torch's does, and that was an error."""
+
+    def program(ckpt):
+        with saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+            return train(ckpt, mlp())
+
+    with pytest.warns(CheckpointWarning, match="hooks around it lose precision"):
+        assert outcome(program, checkpoint) == outcome(program, stock)
 
 
 def test_a_pack_hook_is_called_as_torch_calls_it():

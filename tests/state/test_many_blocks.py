@@ -7,7 +7,7 @@ import torch
 from helpers import assert_same, leaf, loss_of, python_calls
 from torch import nn
 
-from safecheckpoint import checkpoint
+from safecheckpoint import budget, checkpoint
 
 
 class Block(nn.Sequential):
@@ -43,7 +43,15 @@ def with_teacher(_ckpt, blocks, i, _step, t):
     return blocks[i](t)
 
 
+def with_counter(_ckpt, blocks, i, step, t):
+    if step:
+        blocks[-1].calls += 1
+    return blocks[i](t)
+
+
 USES = {
+    "a neighbour's counter": with_counter,
+    "a neighbour's buffer": lambda c, b, i, step, t: b[i](t + b[i + 1][1].running_mean),
     "called": lambda c, blocks, i, step, t: blocks[i](t),
     "through forward": lambda c, blocks, i, step, t: blocks[i].forward(t),
     "through children": lambda c, blocks, i, step, t: blocks[i][1](blocks[i][0](t)).tanh(),
@@ -84,6 +92,19 @@ def test_ways_to_use_a_block(use, between):
 )
 def test_a_wrong_guess_of_the_block_costs_no_correctness(use):
     assert_same(program_of(use, steps=4))
+
+
+@pytest.mark.parametrize("level", ["metadata", "none"])
+def test_nothing_is_guessed_where_no_value_would_show_a_wrong_guess(level):
+    """A neighbour's attribute was not rewound, and the gradients were wrong in silence."""
+    use = USES["a neighbour's attribute"]
+    assert_same(program_of(use, from_the_third_step, determinism_check=level))
+
+
+def test_nothing_is_guessed_under_budget_zero():
+    """A wrong guess keeps the activations, which was an error there."""
+    with budget(0):
+        assert_same(program_of(lambda c, blocks, i, step, t: blocks[i + step](t)))
 
 
 @pytest.mark.parametrize("container", [tuple, nn.ModuleList])

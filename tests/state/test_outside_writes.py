@@ -66,6 +66,19 @@ def test_a_write_during_the_recompute_survives(writer, kind, write):
     assert has_survived(owner)
 
 
+def test_a_loader_appends_both_between_the_passes_and_during_the_recompute():
+    net = mlp()
+    net.batches = collections.deque([1])
+    with other_thread() as loader:
+        net[0].register_forward_hook(
+            lambda *_: loader(net.batches.append, 3) if in_backward() else None
+        )
+        out = checkpoint(net, leaf())
+        loader(net.batches.append, 2)
+        out.sum().backward()
+    assert list(net.batches) == [1, 2, 3]
+
+
 @pytest.mark.slow
 def test_another_process_counts_in_shared_memory():
     code = """

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -196,6 +197,7 @@ UNUSED = {
     "array of objects": lambda: np.array([{}, 1], dtype=object),
     "dict that gathers": lambda: Gathering(weight=torch.ones(2)),
     "proxy": Remote,
+    "dead proxy": lambda: [weakref.proxy(Remote())],
 }
 
 
