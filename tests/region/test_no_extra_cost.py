@@ -78,6 +78,7 @@ def test_a_large_value_that_is_only_replaced_is_not_held(detaches):
     assert_same(program)
 
 
+@pytest.mark.slow
 def test_what_a_call_site_learns_does_not_hold_the_model():
     def run():
         blocks = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)) for _ in range(24)]

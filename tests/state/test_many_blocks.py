@@ -107,6 +107,7 @@ def test_nothing_is_guessed_under_budget_zero():
         assert_same(program_of(lambda c, blocks, i, step, t: blocks[i + step](t)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", [tuple, nn.ModuleList])
 def test_the_work_does_not_grow_with_the_blocks_in_reach(container):
     """Each region used to copy the buffers of every block."""
