@@ -16,8 +16,8 @@ from .measure import interleaved_times, median_ratio, tensor_memory
 PLAIN, OURS, PARTITIONER = "no checkpointing", "safecheckpoint.budget", "the partitioner"
 STACKS = {"Llama": stacks.Llama, "GPT": stacks.GPT}
 # Of the activations that the plain forward holds.
-SHARES = (0, 0.14, 0.28, 0.41, 0.55, 0.75, 1.1)
-PARTITIONER_BUDGETS = (0.1, 0.3, 0.5, 1.0)
+SHARES = (0, 0.14, 0.21, 0.42, 0.56, 0.75, 1.1)
+PARTITIONER_BUDGETS = (0.1, 0.5, 1.0)
 
 aten = torch.ops.aten
 MATMULS = [

@@ -233,7 +233,9 @@ class Region(RegionBackward):
             self.thinned = Thinned(self.site, proofs)
         droppable = _activations([slot for slot in slots if slot.rebuild is not None])
         essential = total_bytes(_activations(slots) - droppable)
-        return policy.Survey(cost.estimate(nodes, slots, first), droppable, essential)
+        saves = {slot.index: slot.metadata for slot in slots}
+        flops = cost.estimate(self.site, nodes, slots, first)
+        return policy.Survey(flops, droppable, essential, saves)
 
     def call_after_backward(self, callback: Callable[[], None]) -> None:
         self.after_backward = callback

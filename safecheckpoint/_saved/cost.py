@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 
 from torch.autograd.graph import Node
 
+from .._base.errors import Site
+from .._base.lessons import Lessons
 from .._torch.operators import operator_of, result_shape
 from .recipes import VIEWS
 from .slot import Slot
@@ -22,9 +24,18 @@ _STREAMING = 16
 # For each matrix product, the position of its left factor among the node's edges.
 _PRODUCTS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}
 
+_estimates = Lessons[int]()
 
-def estimate(nodes: Mapping[int, Node], slots: Sequence[Slot], first_node: int) -> int:
+
+def estimate(site: Site, nodes: Mapping[int, Node], slots: Sequence[Slot], first_node: int) -> int:
     """In floating-point operations. ``nodes`` are the region's, by their numbers."""
+    key = site, tuple(map(type, nodes.values())), tuple(slot.metadata for slot in slots)
+    if (total := _estimates.get(key)) is None:
+        _estimates.learn(key, total := _add_up(nodes, slots, first_node))
+    return total
+
+
+def _add_up(nodes: Mapping[int, Node], slots: Sequence[Slot], first_node: int) -> int:
     last_saved = {first_node + slot.saver: slot.metadata[2] for slot in slots}
     total = 0
     for number, node in nodes.items():

@@ -4,6 +4,9 @@ When it does not, regions are thinned, the oldest first. Once all are thin, whol
 released: first those that are cheapest to recompute for each byte, and the oldest among equals. The
 newest are the ones to keep, because the backward needs them first and frees them before it
 recomputes anything.
+
+The forward peaks when a region has nearly ended, on top of all that is kept. Most regions are like
+the one before, so once one has shown that, the room that it will need is made at once.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import collections
 import math
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +23,10 @@ import torch
 from .._base.tensors import StorageKey
 from .._report import WITHIN_BUDGET
 from .policy import Finished, Policy
-from .slot import Slot
+from .slot import Metadata, Slot
+
+# A region is taken to be like the last when half of its saves have matched, and at least this many.
+_FEWEST_MATCHES = 6
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +36,24 @@ class _Holder:
     region: weakref.ref[Finished]  # It goes when its graph does.
     storages: set[StorageKey]  # what it holds now
     rank: int | None  # Lower ranks are released first. None if it cannot be released.
+
+
+@dataclass(eq=False, slots=True)
+class _Forecast:
+    """The last region that was kept, as a guide to the one that is running."""
+
+    saves: Mapping[int, Metadata]  # see ``Survey.saves``
+    added: collections.Counter[torch.device]  # the bytes that it adds to the totals when thinned
+    matches: int = 0  # how many of the running region's first saves are like its own
+
+    def is_confirmed_by(self, slot: Slot) -> bool:
+        """True for one save of a region, at most."""
+        if slot.index == 0:
+            self.matches = 0
+        if slot.index != self.matches or self.saves.get(slot.index, slot.metadata) != slot.metadata:
+            return False
+        self.matches += 1
+        return self.matches == max(len(self.saves) // 2, _FEWEST_MATCHES)
 
 
 class Budget(Policy):
@@ -46,6 +70,7 @@ class Budget(Policy):
         self._totals: collections.Counter[torch.device] = collections.Counter()
         # Filled by weak reference callbacks, which may fire in the middle of an update.
         self._finished: list[weakref.ref[Finished]] = []
+        self._forecast: _Forecast | None = None
         self._lock = threading.RLock()
 
     def limit_on(self, device: torch.device) -> float:
@@ -56,13 +81,17 @@ class Budget(Policy):
         return region.storages()
 
     def holds(self, slot: Slot) -> bool:
+        if (forecast := self._forecast) is not None and forecast.is_confirmed_by(slot):
+            with self._lock:
+                self._forget_finished()
+                for device, size in forecast.added.items():
+                    self._make_room_on(device, size)
         return self.limit > 0
 
     def at_exit(self, region: Finished) -> None:
         with self._lock:
-            while self._finished:
-                if (holder := self._holders.get(self._finished.pop())) is not None:
-                    self._forget(holder)
+            self._forget_finished()
+            self._forecast = None
             if not self.limit or region.must_recompute:
                 region.release()
             elif region.is_selective:
@@ -71,6 +100,13 @@ class Budget(Policy):
                 self._admit(region)
             for device in list(self._totals):
                 self._make_room_on(device)
+            if weakref.ref(region) not in self._holders:
+                self._forecast = None
+
+    def _forget_finished(self) -> None:
+        while self._finished:
+            if (holder := self._holders.get(self._finished.pop())) is not None:
+                self._forget(holder)
 
     def _pin(self, region: Finished) -> None:
         """A selective region's stored results would be held twice, so it lets go of them.
@@ -93,6 +129,8 @@ class Budget(Policy):
             region.release()
             return
         region.hold()
+        added = by_device(key for key in storages - survey.droppable if key not in self._users)
+        self._forecast = _Forecast(survey.saves, added)
         # The estimate is rough, so costs that round to the same power of two count as equal.
         rank = round(math.log2((survey.cost + 1) / (survey.essential_bytes + 1)))
         holder = self._add(region, storages, rank)
@@ -101,13 +139,11 @@ class Budget(Policy):
 
     def _fits(self, storages: set[StorageKey]) -> bool:
         """A region that could not fit must not push the others out."""
-        needed: collections.Counter[torch.device] = collections.Counter()
-        for device, _, size in storages.union(*(each.storages for each in self._ranks[None])):
-            needed[device] += size
+        needed = by_device(storages.union(*(each.storages for each in self._ranks[None])))
         return all(total <= self.limit_on(device) for device, total in needed.items())
 
-    def _make_room_on(self, device: torch.device) -> None:
-        while self._totals[device] > self.limit_on(device):
+    def _make_room_on(self, device: torch.device, size: int = 0) -> None:
+        while self._totals[device] + size > self.limit_on(device):
             if (holder := _first_on(device, self._thick)) is not None:
                 self._thin(holder)
                 continue
@@ -148,6 +184,14 @@ class Budget(Policy):
                 del self._users[key]
                 self._totals[key[0]] -= key[2]
         holder.storages = storages
+
+
+def by_device(storages: Iterable[StorageKey]) -> collections.Counter[torch.device]:
+    """The bytes on each device."""
+    sizes: collections.Counter[torch.device] = collections.Counter()
+    for device, _, size in storages:
+        sizes[device] += size
+    return sizes
 
 
 def _first_on(device: torch.device, holders: Iterable[_Holder]) -> _Holder | None:

@@ -11,7 +11,6 @@ what it needs besides the kept activations is taken to grow in proportion, and t
 
 from __future__ import annotations
 
-import collections
 import math
 import sys
 import warnings
@@ -25,8 +24,8 @@ from .. import _report
 from .._base import memory
 from .._base.errors import CheckpointWarning, Site
 from .._base.sizes import format_size
-from .._base.tensors import StorageKey, total_bytes
-from .keeper import Budget
+from .._base.tensors import StorageKey
+from .keeper import Budget, by_device
 from .policy import Finished
 
 # This share of the room between the first step's peak and the limit is never used.
@@ -113,12 +112,9 @@ class PeakBudget(Budget):
         return region.activations()  # The rest is in the peak of a step that keeps nothing.
 
     def at_exit(self, region: Finished) -> None:
-        sizes: collections.Counter[torch.device] = collections.Counter()
-        for device, _, size in region.storages():
-            sizes[device] += size
         with self._lock:
-            for device, _ in sizes.most_common(1):
-                size = total_bytes(key for key in region.activations() if key[0] == device)
+            for device, _ in by_device(region.storages()).most_common(1):
+                size = by_device(region.activations())[device]
                 step = self._step_on(device, region, size)
                 measures = {
                     (region.site, "saved"): size,

@@ -6,14 +6,14 @@ region that cannot be replayed, which keeps what it still has.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from .._base.errors import Site
 from .._base.scope import Scope
 from .._base.tensors import StorageKey
-from .slot import Slot
+from .slot import Metadata, Slot
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Survey:
     cost: int  # of its recompute, in floating-point operations, estimated from shapes
     droppable: set[StorageKey]  # the memory that thinning would free
     essential_bytes: int  # what releasing it would free after that
+    saves: Mapping[int, Metadata]  # of its tensors, by the order in which it saved them
 
 
 class Finished(Protocol):

@@ -50,7 +50,7 @@ _MOST_STEPS = 8  # for one storage; a longer chain is no longer cheap
 _USUAL_NUMBERS = 1.0, 1e-5, 1e-6, 1e-12  # for one that the graph does not record
 
 # What the trials of one region have shown, by ``Rebuild.key``: the guess with which it matched,
-# which is 0 if it needs none, or None if it must not be used.
+# which is 0 if it needs none, or None if that storage stays.
 Proofs = dict[int, float | None]
 _proofs = Lessons[Proofs]()
 
@@ -88,6 +88,7 @@ def attach_rebuilds(
             if storage in staying or proofs.get(first.index, 0.0) is None:
                 continue
             if (rebuild := tracer.rebuild_for(group)) is None:
+                proofs.setdefault(first.index, None)  # Later steps need not look again.
                 continue
             if rebuild.key not in proofs:
                 guesses = _guesses(modules) if tracer.has_guessed else {0.0}

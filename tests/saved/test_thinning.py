@@ -111,6 +111,21 @@ def test_the_memory_is_freed_and_stays_free(retain_graph, no_gc):
     assert tensor_memory(losses.clear)[1] <= -size - retain_graph * 0.9 * left
 
 
+def test_room_is_made_before_a_region_like_the_last_has_ended():
+    """So the forward peaks well under the budget and one whole region, and keeps no less."""
+    _, forward = stacks.stack(stacks.Llama, layers=6, width=32, batch=2, length=16)
+    losses = []
+
+    def within(size):
+        with budget(size):
+            return tensor_memory(lambda: losses.append(forward(checkpoint)))
+
+    region = within("1g")[1] / 6
+    peak, kept = within(2.3 * region)
+    assert peak < kept + 0.8 * region
+    assert kept > (2.3 - (0.55 if SHOWS_PACKED else 1)) * region
+
+
 def gated(t, watch=lambda tensor: tensor):
     """Saves two units, and can rebuild the second from the first."""
     return watch(F.silu(t + 2)).sin()
