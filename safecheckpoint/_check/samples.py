@@ -80,9 +80,11 @@ class Samples:
             if type(sample) is tuple:
                 on_cpu[key] = sample
             elif isinstance(sample, Tensor):
-                self.views[key], data = sample, readable(tensor)
-                self.orders[key] = () if data is None else sampling_order(data)
-                keep_for_current_stream(sample)
+                data = tensor if type(tensor) is Tensor else readable(tensor)
+                self.views[key], self.orders[key] = (
+                    sample,
+                    sampling_order(tensor if data is None else data),
+                )
 
     def join(self) -> None:
         if not self.views:
@@ -92,7 +94,8 @@ class Samples:
             groups.setdefault((view.device, view.dtype), {})[key] = view
         self.views = {}
         with bare_kernels():
-            for group in groups.values():
+            for (device, _), group in groups.items():
+                keep_for_current_stream(device, group.values())
                 sizes = [view.nbytes for view in group.values()]
                 self.batches.append(_Batch(list(group), sizes, torch.cat([*group.values()])))
 
@@ -161,9 +164,9 @@ def move_to_cpu(many: Iterable[Samples]) -> None:
     places: dict[torch.device, list[tuple[Samples, _Batch]]] = {}
     for samples in (unique := dict.fromkeys(many)):
         for batch in samples.batches:
-            keep_for_current_stream(batch.joined)
             places.setdefault(batch.joined.device, []).append((samples, batch))
-    for group in places.values():
+    for device, group in places.items():
+        keep_for_current_stream(device, [batch.joined for _, batch in group])
         joined = torch.cat([batch.joined.view(torch.uint8) for _, batch in group])
         stream = io.BytesIO(bytes_of(joined))
         for samples, batch in group:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -42,14 +43,16 @@ def current_stream_key(device: torch.device) -> object:
     return module.current_stream(device)
 
 
-def keep_for_current_stream(tensor: Tensor) -> None:
+def keep_for_current_stream(device: torch.device, tensors: Iterable[Tensor]) -> None:
     """Stop the allocator from reusing a tensor's memory before the current stream has read it.
 
     The allocator only orders that reuse against the stream on which the tensor was made. For a
     tensor of the current stream this does nothing.
     """
-    if type(tensor) is Tensor and (stream := current_stream_key(tensor.device)) is not None:
-        tensor.record_stream(stream)  # type: ignore[arg-type]
+    if (stream := current_stream_key(device)) is not None:
+        for tensor in tensors:
+            if type(tensor) is Tensor:
+                tensor.record_stream(stream)  # type: ignore[arg-type]
 
 
 def rnn_dropout_is_hidden(module: torch.nn.RNNBase) -> bool:

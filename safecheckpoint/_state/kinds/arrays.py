@@ -27,7 +27,7 @@ class Arrays(State):
         if not reach.others or (numpy := sys.modules.get("numpy")) is None:
             return ()
         return [
-            cls(value, name, _contents(value))
+            cls(value, name, value.tobytes())  # type: ignore[attr-defined]
             for value, name, role in reach.others
             if type(value) is numpy.ndarray and role is not Role.NAMED and _can_copy(value)
         ]
@@ -51,10 +51,6 @@ class Arrays(State):
         array = self.array
         if array.nbytes == len(contents) and array.tobytes() != contents:
             array[...] = sys.modules["numpy"].frombuffer(contents, array.dtype).reshape(array.shape)
-
-
-def _contents(array: Any) -> bytes:
-    return array.tobytes()
 
 
 def _can_copy(array: Any) -> bool:

@@ -1,17 +1,15 @@
 """The walk from a function and its arguments to all that they lead to.
 
 What the call owns (arguments, the attributes of modules, a method's object) is *frozen*, so that it
-can be rewound. What it merely names (its closure and its globals) is only *searched* for modules,
-tensors and the like. Nothing that is found is asked to do anything: see ``entries.py``.
+can be rewound. What it merely names (its closure and its globals) is only *searched*, by
+``search.py``. Nothing that is found is asked to do anything: see ``entries.py``.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
-from itertools import repeat
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType
 from typing import cast
 
 from torch import Tensor, nn
@@ -21,7 +19,7 @@ from ..._base.tensors import has_graph
 from ..._torch.hooks import save_through_hooks
 from ..._torch.tensors import is_parameter
 from .. import exempt, limits
-from ..entries import COLLECTIONS, MAPPINGS, WHOLE, Attributes, Contents, Items, length_of
+from ..entries import WHOLE, Attributes, Contents, Items
 from ..limits import ATOMS
 from .focus import WHOLE_FOREST, Focus
 from .forest import Forest, Roots, large_roots
@@ -34,7 +32,7 @@ from .frozen import (
     FrozenTensor,
     FrozenTuple,
 )
-from .names import NOTHING, Names, follow, taken_from_self, union, uses_of
+from .names import Names, taken_from_self, union
 from .reach import (
     NAMED,
     OWNED,
@@ -47,16 +45,8 @@ from .reach import (
     Role,
     Variable,
 )
-from .tree import is_torchs, selection
-
-_CONTAINERS = (*MAPPINGS, *COLLECTIONS)
-# torch's objects (FSDP's state, process groups) and the standard library's (loggers, queues) keep
-# books of their own, which rewinding would corrupt.
-_FOREIGN = {"torch", "safecheckpoint", *sys.stdlib_module_names} - {
-    "abc", "argparse", "builtins", "collections", "contextlib", "types", "typing",
-}  # fmt: skip
-_PACKAGE = __name__.partition(".")[0]
-_MANY_MODULES = 8  # in one container
+from .search import CONTAINERS, Searcher, is_plain, passed_over
+from .tree import selection
 
 
 def walk(
@@ -83,26 +73,16 @@ def walk(
     )  # fmt: skip
 
 
-class _Walker:
+class _Walker(Searcher):
     def __init__(self, packs_arguments: bool, detaches_arguments: bool) -> None:
+        super().__init__()
         self.packs_arguments, self.detaches_arguments = packs_arguments, detaches_arguments
-        # The parts of the result. ``Reach`` describes them.
+        # More parts of the result.
         self.forests: list[FoundForest] = []
-        self.tensors: dict[int, FoundTensor] = {}
         self.entries: list[FoundEntries] = []
         self.oversized: list[Sized] = []
-        self.variables: list[Variable] = []
-        self.functions: list[FunctionType] = []
-        self.others: list[tuple[object, str, Role]] = []
-        # By id: the frozen forms, and the attributes that have been frozen or searched so far.
-        self.frozen: dict[int, object] = {}
-        self.frozen_names: dict[int, Names] = {}
-        self.searched: dict[int, Names] = {}
-        # Modules that have yet to be recorded, by id, and the one that is the function itself.
-        self.roots: Roots = {}
-        self.groups: list[Roots] = []  # the same, for long lists of modules
-        self.called: nn.Module | None = None
-        self.room = limits.MAX_VALUES
+        self.frozen_names: dict[int, Names] = {}  # the attributes that are frozen so far, by id
+        self.called: nn.Module | None = None  # the module that is the function itself
 
     def record_modules(self, site: Hashable, given: Sequence[object]) -> None:
         def focus_in(forest: Hashable) -> Focus:
@@ -158,16 +138,6 @@ class _Walker:
             self.variables[first_variable:] = [v for v in new if not _is_computed(v.read())]
         for method in forest.methods:
             self.search(method, "a method", limits.NAMED_OBJECTS, 0)
-
-    def take_modules(self, values: Sequence[object]) -> bool:
-        """Return whether the values are a long list of modules, which need no visit each."""
-        if len(values) <= _MANY_MODULES or exempt.whole:
-            return False
-        if not all(issubclass(kind, nn.Module) for kind in set(map(type, values))):
-            return False
-        members = zip(cast("Sequence[nn.Module]", values), repeat(None))
-        self.groups.append(dict(zip(map(id, values), members, strict=False)))
-        return True
 
     def freeze_call(
         self,
@@ -228,9 +198,9 @@ class _Walker:
                 parts = self.freeze_all(items, name, role, objects, level + 1)
                 if any(is_a(part, Frozen) for part in parts):
                     frozen = FrozenTuple(key, kind, parts)
-        elif issubclass(kind, _CONTAINERS) and not self.fits(cast(Sized, value)):
+        elif issubclass(kind, CONTAINERS) and not self.fits(cast(Sized, value)):
             self.oversized.append(cast(Sized, value))
-        elif issubclass(kind, _CONTAINERS) or key in self.frozen or (objects and is_plain(kind)):
+        elif issubclass(kind, CONTAINERS) or key in self.frozen or (objects and is_plain(kind)):
             frozen = self.freeze_object(value, name, role, objects, level + 1, names)
         elif issubclass(kind, functools.partial):
             self.search(value, name, 0, level)
@@ -243,7 +213,7 @@ class _Walker:
         self, values: Iterable[object], name: str, role: Role, objects: int, level: int
     ) -> list[object]:
         values = list(values)
-        passed = _passed_over(values, limits.MAX_OWNED_TENSORS)
+        passed = passed_over(values, limits.MAX_OWNED_TENSORS)
         if passed.issuperset(map(type, values)) or self.take_modules(values):
             return values
         freeze = self.freeze
@@ -278,7 +248,7 @@ class _Walker:
         self, value: object, name: str, role: Role, objects: int, level: int, names: Names
     ) -> FrozenObject:
         kind, key = type(value), id(value)
-        is_container = issubclass(kind, _CONTAINERS)
+        is_container = issubclass(kind, CONTAINERS)
         frozen = cast(FrozenObject, self.frozen.get(key) or FrozenObject.of(value))
         if names is not None:
             names = None if is_container else self.follow(value, names, level)
@@ -323,99 +293,6 @@ class _Walker:
                 name = f"{frozen.kind.__name__}.{key}"
                 attributes.values[key] = self.freeze(item, name, role, objects, level)
 
-    def fits(self, container: Sized) -> bool:
-        if (length := length_of(container)) > min(limits.MAX_ITEMS, self.room):
-            return False
-        self.room -= length
-        return True
-
-    def follow(self, value: object, names: frozenset[str], level: int) -> Names:
-        """The attributes that these lead to. The methods on the way are searched too."""
-        found, methods = follow(type(value), names)
-        for method in methods:
-            self.search(method, "a method", limits.NAMED_OBJECTS, level + 1)
-        return found
-
-    def search(
-        self, value: object, name: str, objects: int, level: int, names: Names = None
-    ) -> None:
-        """Look through a value that the call names but does not own."""
-        kind, key = type(value), id(value)
-        if kind in ATOMS or level > limits.MAX_NESTING or key in exempt.whole:
-            return
-        if key in self.searched:
-            names = union(names, self.searched[key])
-            if names == self.searched[key]:
-                return
-        self.searched[key] = None
-        children: Iterable[object] = ()
-        if issubclass(kind, nn.Module):
-            if names is not None:
-                self.searched[key] = names
-                names = self.follow(value, names, level)
-            if key in self.roots:
-                names = union(names, self.roots[key][1])
-            self.roots[key] = cast(nn.Module, value), names
-        elif issubclass(kind, Tensor):
-            if not (tensor := cast(Tensor, value)).is_inference():
-                self.tensors.setdefault(key, FoundTensor(tensor, name, NAMED)).is_named = True
-        elif type(value) is FunctionType:
-            self.search_function(value, objects, level + 1)
-        elif type(value) is MethodType:
-            self.search(value.__self__, name, objects, level + 1, taken_from_self(value.__func__))
-            children = (value.__func__,)
-        elif issubclass(kind, functools.partial):
-            partial = cast("functools.partial[object]", value)
-            children = (partial.func, *partial.args, *partial.keywords.values())
-        elif issubclass(kind, (tuple, *_CONTAINERS)):
-            if self.fits(cast(Sized, value)):
-                items = list(_items_of(value))
-                passed = _passed_over(items, limits.MAX_NAMED_TENSORS)
-                if not self.take_modules(items):
-                    children = [item for item in items if type(item) not in passed]
-        elif objects and is_plain(kind):
-            if names is not None:
-                self.searched[key] = names
-                names = self.follow(value, names, level)
-            if self.fits(attributes := Attributes(value, selection(value, names)).read()):
-                children, objects = attributes.values(), objects - 1
-        elif key not in self.frozen:
-            self.others.append((value, name, NAMED))
-        for child in children:
-            self.search(child, name, objects, level + 1)
-
-    def search_function(self, function: FunctionType, objects: int, level: int) -> None:
-        namespace, code = function.__globals__, function.__code__
-        # The globals of torch and of this package are no part of the user's state.
-        is_users = (
-            not is_torchs(function) and namespace.get("__name__", "").split(".")[0] != _PACKAGE
-        )
-        if not is_users and not function.__closure__:
-            return
-        uses = uses_of(code)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                value = cell.cell_contents
-            except ValueError:  # It is not assigned yet.
-                continue
-            if name != "__class__":
-                self.variables.append(Variable(name, cell, name in uses.assigned))
-                self.search(value, name, objects, level, uses.attributes.get(name, NOTHING))
-        if not is_users:
-            return
-        self.functions.append(function)
-        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self.search(value, "a default argument", objects, level)
-        for name in uses.globals:
-            if name not in namespace or type(value := namespace[name]) is type(sys):
-                continue
-            self.variables.append(Variable(name, namespace, name in uses.assigned))
-            # Following imported functions would lead through whole libraries.
-            if type(value) is not FunctionType or value.__globals__ is namespace:
-                self.search(value, name, objects, level, uses.attributes[name])
-            elif hasattr(value, "__wrapped__"):
-                self.search(value, name, 0, level)
-
 
 def _is_computed(value: object) -> bool:
     return is_a(value, Tensor) and has_graph(value)
@@ -424,23 +301,3 @@ def _is_computed(value: object) -> bool:
 def _calls(module: nn.Module) -> tuple[object, ...]:
     """The methods that run a whole module."""
     return nn.Module.__call__, type(module).__call__, getattr(type(module), "forward", None)
-
-
-def _items_of(container: object) -> Iterable[object]:
-    if is_a(container, tuple):
-        return tuple.__iter__(container)
-    entries = Items(container, selection(container, None)).read()
-    return contents if type(contents := entries.get(WHOLE)) is Contents else entries.values()
-
-
-def _passed_over(values: list[object], most_tensors: int) -> frozenset[type]:
-    """The types among some values that the walk need not visit."""
-    return ATOMS if len(values) <= most_tensors else ATOMS | {Tensor, nn.Parameter}
-
-
-def is_plain(kind: type) -> bool:
-    """Whether all of an object's state is in its attributes, and is the program's own."""
-    if kind.__new__ is not object.__new__ and not issubclass(kind, SimpleNamespace):
-        return False
-    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1])
-    return kind.__module__ != "builtins" and _FOREIGN.isdisjoint(packages)

@@ -18,8 +18,8 @@ from ..._base.objects import is_a
 from ..._state.entries import Attributes
 from ..._state.limits import ATOMS, MAX_NESTING, MAX_VALUES
 from ..._state.walk.names import uses_of
+from ..._state.walk.search import is_plain
 from ..._state.walk.tree import is_torchs
-from ..._state.walk.walker import is_plain
 from ..._torch.modules import MODULE_INTERNALS, forward_hooks, forward_pre_hooks, module_tables
 
 _NEWEST_ITEMS = 256  # of a long list
