@@ -35,6 +35,11 @@ def hooks_are_active() -> bool:
         return True
 
 
+def hooks_are_hidden() -> bool:
+    """Whether saved-tensor hooks are active on a release that cannot tell which."""
+    return not _CAN_READ_HOOKS and hooks_are_active()
+
+
 class _Save(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> Tensor:

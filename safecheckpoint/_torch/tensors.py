@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -83,6 +83,15 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
 
 def tensor_hook_tables(tensor: Tensor) -> tuple[dict[int, Any] | None, ...]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def revived(tensors: Iterable[Any]) -> list[Tensor]:
+    """Tensors that came from weak references, made safe to hold. Older releases need telling."""
+    found = list(tensors)
+    for tensor in found:
+        if hasattr(tensor, "_fix_weakref"):
+            tensor._fix_weakref()
+    return found
 
 
 def is_shared(tensor: Tensor) -> bool:

@@ -217,7 +217,6 @@ def test_replicas_meet_at_a_barrier_inside_their_regions():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < (2, 8), reason="saved-tensor hooks cannot be handed over")
 def test_a_recompute_hands_its_locks_to_the_guards_thread():
     """On a deep stack grad() moves to another thread, which waited for the caller's lock."""
     code = """

@@ -27,7 +27,7 @@ from ..limits import ATOMS, is_small
 from .names import Names
 
 # The tables of a module, in the order in which they are recorded. Each is the live dict.
-ATTRIBUTES, PARAMETERS, BUFFERS, CHILDREN = range(4)
+ATTRIBUTES, PARAMETERS, _BUFFERS, CHILDREN = range(4)
 _HOOK_KEYS, _TABLE_KEYS = MODULE_INTERNALS - MODULE_KEYS, MODULE_KEYS - {"training"}
 _IS_STATE = dict.fromkeys(_HOOK_KEYS, False)
 _module, _names = itemgetter(0), itemgetter(1)

@@ -23,7 +23,7 @@ from ..._saved.slot import metadata_of
 from ..._state.walk import Reach, TooManyModules
 from ..._torch.engine import next_sequence_number
 from ..._torch.modes import unobserved
-from ..._torch.tensors import is_parameter, version_of
+from ..._torch.tensors import is_parameter, revived, version_of
 from .backward import USE_HOOKS, Checkpointed, CheckpointNode, differentiable_write, is_made_since
 from .reads import Reads, can_have_gradient, is_differentiable, substituted
 from .stored import tensors_by_place
@@ -123,8 +123,12 @@ def _find_sources(
     # The recompute gets copies of the arguments, but its closure still has the originals.
     others = {
         key: tensor
-        for key, tensor in list(reads.sources.items())
-        if (key not in arguments or arguments[key].is_named or arguments[key].is_owned)
+        for tensor in revived(reads.sources.values())
+        if (
+            (key := id(tensor)) not in arguments
+            or arguments[key].is_named
+            or arguments[key].is_owned
+        )
         and not is_made_since(tensor.grad_fn, first_node)
     }
     parameters = [found.tensor for found in reach.tensors.values() if is_parameter(found.tensor)]
@@ -149,8 +153,14 @@ def _attach(
     node: Checkpointed, outputs: list[Tensor], sources: list[Tensor], reads: Reads, first_node: int
 ) -> None:
     found = set(map(id, outputs))
-    with_graph = [t for t in list(reads.sources.values()) if is_made_since(t.grad_fn, first_node)]
-    lost = [tensor for tensor in (*reads.results.values(), *with_graph) if id(tensor) not in found]
+    with_graph = [
+        t for t in revived(reads.sources.values()) if is_made_since(t.grad_fn, first_node)
+    ]
+    lost = [
+        tensor
+        for tensor in (*revived(reads.results.values()), *with_graph)
+        if id(tensor) not in found
+    ]
     if outputs:
         CheckpointNode.apply(node, outputs, *sources)
     if lost:

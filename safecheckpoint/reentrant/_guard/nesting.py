@@ -25,6 +25,7 @@ from ..._torch.engine import (
     set_multithreading_enabled,
     set_sequence_number,
 )
+from ..._torch.hooks import hooks_are_hidden
 from ..._torch.modes import unobserved
 from .._limits import check_depth
 from .handover import Chain, continue_in_thread
@@ -89,7 +90,8 @@ def run_here(call: Callable[..., T], *args: object) -> T:
 
 def run_nested(call: Callable[..., T], *args: object) -> T:
     """Make a nested engine call that may lead to many more, on a new thread if need be."""
-    if thread.levels < _LEVELS_A_THREAD and not _stack_is_half_full():
+    # Hooks that could not be carried over would be lost, so they stay for as long as they can.
+    if thread.levels < _LEVELS_A_THREAD and (not _stack_is_half_full() or hooks_are_hidden()):
         return run_here(call, *args)
     depth, chain = thread.depth, thread.chain or Chain()
 

@@ -76,7 +76,6 @@ def test_a_loss_out_of_reach_is_not_dropped_in_silence(compute):
     assert_right_or_refused(program_that_stores(compute, "elsewhere"), reentrant.checkpoint)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 7), reason="it frees a weakly held tensor too early")
 def test_the_last_layer_runs_under_enable_grad():
     """Its output had a graph of its own, and the layers before it got no gradient."""
 
