@@ -28,6 +28,9 @@ from ._torch.compiler import is_tracing, never_compiled
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# TorchScript is being taken out of torch.
+_is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
+
 
 @overload
 def checkpoint(
@@ -125,6 +128,9 @@ def call(
         return _call_forced(function, args, kwargs, settings)
     if is_tracing():
         return _compiled.hand_to_tracer(function, args, kwargs, settings)
+    if _is_jit_tracing():
+        # Such a trace holds no recompute, and would record our own copies and samples as the model.
+        return function(*args, **kwargs)
     if graph_order.may_change and graph_order.DYNAMO in sys.modules:
         with graph_order.Watch():
             return run_region(function, args, kwargs, settings)
