@@ -10,8 +10,10 @@ from __future__ import annotations
 import fnmatch
 import inspect
 import re
+import typing
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set, ValuesView
+from types import UnionType
 
 from torch import nn
 
@@ -27,7 +29,7 @@ _SHOWN_CANDIDATES = 12
 
 def select(model: nn.Module, where: Where | None) -> dict[str, nn.Module]:
     """The blocks by name. None of them is inside another, or inside one that is checkpointed."""
-    for test in _default_tests(model) if where is None else [_as_test(where)]:
+    for test in _default_tests(model) if where is None else [_as_test(where, model)]:
         if blocks := dict(_outermost(model, test)):
             return blocks
     problem = "no repeated blocks" if where is None else f"no submodule that matches {where!r}"
@@ -67,7 +69,7 @@ def _can_be_called(module: nn.Module) -> bool:
 # ---------------------------------------------------------------- the user's rules
 
 
-def _as_test(where: Where) -> _Test:
+def _as_test(where: Where, model: nn.Module) -> _Test:
     if isinstance(where, type) and issubclass(where, nn.Module):
         return lambda _name, module: isinstance(module, where)
     if isinstance(where, str):
@@ -75,10 +77,14 @@ def _as_test(where: Where) -> _Test:
     if isinstance(where, re.Pattern):
         return lambda name, _module: where.fullmatch(name)
     if isinstance(where, nn.Module):
-        members = [where] if _can_be_called(where) else list(where.children())
+        # A slice of a Sequential is a new one, which is no part of the model and stands for a list.
+        is_slice = isinstance(where, nn.Sequential) and where not in model.modules()
+        members = list(where.children()) if is_slice or not _can_be_called(where) else [where]
         return lambda _name, module: any(module is member for member in members)
-    if isinstance(where, (list, tuple, set, frozenset)):
-        tests = [_as_test(rule) for rule in where]
+    if isinstance(where, UnionType):
+        return _as_test(typing.get_args(where), model)
+    if isinstance(where, (list, tuple, Set, ValuesView, Iterator)):
+        tests = [_as_test(rule, model) for rule in where]
         return lambda name, module: any(test(name, module) for test in tests)
     if callable(where) and not isinstance(where, type):
         return _from_predicate(where)

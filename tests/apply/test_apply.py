@@ -229,3 +229,12 @@ def test_another_librarys_forward_stays_below_and_above():
         return net
 
     assert recomputes(assert_same(program)) == 3
+
+
+@pytest.mark.parametrize(
+    "where", [lambda net: net[:2], lambda net: net[:2].children(), lambda _: Block | nn.Conv1d]
+)
+def test_a_slice_an_iterator_and_a_union(where):
+    """A slice of a Sequential matched nothing, and the other two were refused."""
+    net = nn.Sequential(Block(), Block(), mlp())
+    assert apply(net, where(net)).names == ["0", "1"]
