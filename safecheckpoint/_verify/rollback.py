@@ -12,6 +12,7 @@ import functools
 import gc
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,15 +112,24 @@ class _SavedTensor:
 
     def restore(self) -> None:
         tensor = self.tensor
+        if not tensor.is_leaf:  # The step has tied it to its graph, as ``total += loss`` does.
+            with suppress(RuntimeError):  # A view cannot be untied.
+                tensor.detach_()
         if self.values is not None and (dense := readable(tensor)) is not None:
-            if dense is tensor and tensor.data_ptr() != self.data.data_ptr():
+            if dense is tensor and _place(tensor) != _place(self.data):
                 tensor.data = self.data
             if not _same(dense.detach().cpu(), self.values):
                 dense.data.copy_(self.values)
+        if not tensor.is_leaf:
+            return
         if tensor.requires_grad != self.requires_grad:
             tensor.requires_grad = self.requires_grad
         if tensor.grad is not self.grad:
             tensor.grad = self.grad
+
+
+def _place(tensor: Tensor) -> tuple[int, torch.Size]:
+    return tensor.data_ptr(), tensor.shape
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -7,6 +7,8 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +44,7 @@ def verify(step: Callable[[], object]) -> Verification:
     """
     _require_no_arguments(step)
     existing = training_objects()
-    rollback = Rollback([*existing, *(value for _, value in variables.find(_namespace(step)))])
+    rollback = Rollback([*existing, *variables.state_in(_namespace(step))])
     owners = [thing for thing in existing if isinstance(thing, (nn.Module, Optimizer))]
     return judge(Subject(functools.partial(_run, step, owners, rollback), "step", _CURE))
 
@@ -81,12 +83,25 @@ def _require_no_arguments(step: Callable[[], object]) -> None:
 
 
 def _namespace(step: object) -> dict[str, object]:
-    """The variables through which the step can reach a generator."""
+    """The variables through which the step can reach a generator or a tensor."""
     if isinstance(step, functools.partial):
         return {**_namespace(step.func), **step.keywords, "the arguments": step.args}
     if inspect.ismethod(step):
         return {**_namespace(step.__func__), "self": step.__self__}
     if inspect.isfunction(step):
-        nonlocals = inspect.getclosurevars(step).nonlocals
-        return {**step.__globals__, **nonlocals, "the defaults": step.__defaults__}
+        return {**step.__globals__, **_nonlocals(step), "the defaults": step.__defaults__}
     return {"self": step}
+
+
+def _nonlocals(function: FunctionType) -> dict[str, object]:
+    """What the function closes over, and what the functions among those do in turn."""
+    found: dict[str, object] = {}
+    pending = [function]
+    while pending:
+        for cell in pending.pop().__closure__ or ():
+            with suppress(ValueError):  # The variable has not been assigned yet.
+                if (key := f"cell {id(cell)}") not in found:
+                    found[key] = value = cell.cell_contents
+                    if type(value) is FunctionType:
+                        pending.append(value)
+    return found

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 
@@ -18,7 +18,10 @@ from .streams import stream_of
 
 _DEPTH = 2  # as in trainer.weights[0]
 _MAX_ITEMS = 256  # that are looked at in one container, which could be a whole data set
+_MAX_ELEMENTS = 2**20  # of a tensor that is taken for state; a larger one is more likely data
 _NOT_OPENED = (nn.Module, type, ModuleType, FunctionType)
+
+_Test = Callable[[object], bool]
 
 
 def on_stack() -> Iterator[tuple[str, object]]:
@@ -36,9 +39,12 @@ def on_stack() -> Iterator[tuple[str, object]]:
 
 def find(namespace: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     """The generators, and the leaves that require grad, in or just below these variables."""
-    for name, value in list(namespace.items()):
-        if not name.startswith("__"):
-            yield from _search(name, value, _DEPTH)
+    return _find(namespace, _is_compared)
+
+
+def state_in(namespace: Mapping[str, object]) -> list[object]:
+    """What ``find`` finds, and the small tensors that a step may write, such as a running mean."""
+    return [value for _, value in _find(namespace, _is_state)]
 
 
 def is_trainable(value: object) -> bool:
@@ -48,12 +54,26 @@ def is_trainable(value: object) -> bool:
     return issubclass(type(value), Tensor) and tensor.requires_grad and tensor.is_leaf
 
 
-def _search(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
-    if is_trainable(value) or stream_of(value) is not None:
+def _is_compared(value: object) -> bool:
+    return is_trainable(value) or stream_of(value) is not None
+
+
+def _is_state(value: object) -> bool:
+    return _is_compared(value) or (type(value) is Tensor and value.numel() <= _MAX_ELEMENTS)
+
+
+def _find(namespace: Mapping[str, object], is_wanted: _Test) -> Iterator[tuple[str, object]]:
+    for name, value in list(namespace.items()):
+        if not name.startswith("__"):
+            yield from _search(name, value, _DEPTH, is_wanted)
+
+
+def _search(name: str, value: object, depth: int, is_wanted: _Test) -> Iterator[tuple[str, object]]:
+    if is_wanted(value):
         yield name, value
     elif depth and not issubclass(type(value), (Tensor, *_NOT_OPENED)):
         for suffix, item in _parts(value):
-            yield from _search(name + suffix, item, depth - 1)
+            yield from _search(name + suffix, item, depth - 1, is_wanted)
 
 
 def _parts(value: object) -> Iterable[tuple[str, object]]:

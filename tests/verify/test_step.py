@@ -250,3 +250,42 @@ def test_a_step_that_builds_its_own_model_under_the_patch(patched):
 def test_what_is_not_a_step(step):
     with pytest.raises(TypeError, match="Pass a function that runs one step"):
         verify(step)
+
+
+def test_a_tensor_that_belongs_to_no_module_is_put_back():
+    """It used to move on with each run, so there was no verdict, and it stayed changed."""
+    net, centre = mlp(), torch.zeros(8)
+
+    def block(t):
+        h = net(t) - centre
+        centre.lerp_(h.detach().mean(0), 0.5)
+        return h.tanh()
+
+    assert verify(lambda: checkpoint(block, leaf()).sum().backward()).exit_code == 1
+    assert not centre.any()
+
+
+def test_a_step_that_closes_over_a_variable_with_no_value_yet():
+    """Reading the step's variables used to raise "Cell is empty"."""
+    net = mlp()
+
+    def step():
+        nonlocal loss
+        loss = checkpoint(net, leaf()).sum()
+        loss.backward()
+
+    loss: torch.Tensor
+    assert verify(step)
+
+
+def test_a_buffer_that_the_step_ties_to_its_graph():
+    """Putting it back used to raise, as only a leaf's requires_grad can be set."""
+    net = mlp()
+    net.register_buffer("total", torch.zeros(()))
+
+    def step():
+        net.total += checkpoint(net, leaf()).sum()
+        net.total.backward()
+
+    assert verify(step)
+    assert net.total == 0 and not net.total.requires_grad
