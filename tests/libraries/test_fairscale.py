@@ -100,3 +100,20 @@ def test_what_only_it_can_do_is_left_to_it(library, make, reason, patched):
     assert sum(warning.category is CheckpointWarning for warning in caught) == 1
     assert type(out.grad_fn).__name__ == "CheckpointFunctionBackward"
     assert [(row["engine"], row["calls"]) for row in seen.rows] == [("fairscale", 2)]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_inside_a_compiled_model(library):
+    """The block used to be called with no input, which was a TypeError."""
+
+    def program(ckpt):
+        block, x = Block(), leaf()
+        net = nn.Sequential(block, nn.Identity())
+        if ckpt is not plain:
+            library.checkpoint_wrapper(block)
+            net = torch.compile(net, backend="aot_eager")
+        with safecheckpoint.patch():
+            net(x).sum().backward()
+        return x.grad, block
+
+    assert_same(program)

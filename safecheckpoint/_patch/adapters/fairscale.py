@@ -10,6 +10,7 @@ statistics only where gradients are off, so our forward updates them, and the re
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import MethodType
@@ -50,6 +51,9 @@ def _forward_entry(
     *args: object,
     **kwargs: object,
 ) -> object:
+    # At a graph break, dynamo passes on the module in the place of the weak reference to it.
+    if isinstance(weak_module, nn.Module):
+        weak_module = weakref.ref(weak_module)  # type: ignore[assignment]
     library, module = sys.modules[TARGET], weak_module()
     function = MethodType(forward, module)
     is_off = not torch.is_grad_enabled() or library.thread_local.is_checkpointing_disabled
