@@ -7,6 +7,9 @@ from helpers import python
 needs_fsdp2_on_cpu = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
 )
+needs_pipelines_on_cpu = pytest.mark.skipif(
+    torch.__version__ < (2, 7), reason="this torch's 1F1B hangs on gloo, without checkpointing too"
+)
 
 
 @pytest.mark.slow
@@ -16,7 +19,8 @@ needs_fsdp2_on_cpu = pytest.mark.skipif(
         ("ddp", "ddp_on_the_executor"),
         pytest.param(("fsdp2", "fsdp2_with_frozen_weights"), marks=needs_fsdp2_on_cpu),
         ("fsdp1",),
-        ("apply_with_ddp", "pipeline"),
+        ("apply_with_ddp",),
+        pytest.param(("pipeline",), marks=needs_pipelines_on_cpu),
         pytest.param(("apply_with_fsdp2",), marks=needs_fsdp2_on_cpu),
         ("tensor_parallel", "the_check_starts_no_collective", "different_budgets"),
     ],

@@ -47,7 +47,11 @@ def format_size(count: int) -> str:
 def parse_peak(peak: str | float) -> int | Fraction:
     """A limit for the peak: a number of bytes, or for ``"90%"`` a share of the device's memory."""
     if not (isinstance(peak, str) and peak.rstrip().endswith("%")):
-        return parse_size(peak)
+        if (size := parse_size(peak)) <= 100:  # No step fits in that, so a share must be meant.
+            raise ValueError(
+                f"{peak!r} would be {size} bytes. Write '90%' for a share, or '20GiB'."
+            )
+        return size
     match = _PERCENT.fullmatch(peak.strip())
     if match is None or not 0 < Fraction(match[1]) <= 100:
         raise ValueError(

@@ -113,7 +113,7 @@ def test_a_device_without_a_mark_is_refused():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [({"size": 1, "peak": 1}, "got both"), ({}, "got neither"), ({"peak": "120%"}, "up to 100"),
-     ({"peak": "lots"}, "not a memory size")],
+     ({"peak": "lots"}, "not a memory size"), ({"peak": 90}, "Write .90%")],
 )  # fmt: skip
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
