@@ -107,7 +107,9 @@ def run(number, ckpt):
     return results, x.grad, modules, modules[-1].calls
 
 
-@pytest.mark.parametrize("batch", range(6))
+@pytest.mark.parametrize(
+    "batch", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
 def test_random_programs(batch):
     with safecheckpoint.report() as report:
         for number in range(batch * 40, batch * 40 + 40):
