@@ -37,6 +37,7 @@ def given():
         model=model, layers=layers, layer=layers[0], block=layers[0], function=layers[0],
         fn=layers[0], x=x, h=x, batch=x, batches=[x] * 3, loader=[x] * 3, args=(x,), kwargs={},
         loss=x.sum(), train=lambda: checkpoint(model, x).backward(),
+        train_step=lambda batch: checkpoint(model, batch).backward(),
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
     )
 

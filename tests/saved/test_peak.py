@@ -139,7 +139,9 @@ print(json.dumps([memory.high_water_mark(torch.device("cpu")), counts]))
 @pytest.mark.slow
 def test_the_process_stays_under_a_limit_halfway_to_the_plain_peak():
     def train(peak=None, steps=2, checkpoints=True):
-        return json.loads(run_code(TRAIN.format(peak=peak, steps=steps, checkpoints=checkpoints)))
+        # By default glibc holds on to freed tensors, by an amount that differs from run to run.
+        code = TRAIN.format(peak=peak, steps=steps, checkpoints=checkpoints)
+        return json.loads(run_code(code, env={"MALLOC_MMAP_THRESHOLD_": "65536"}))
 
     limit = (train()[0] + train(checkpoints=False)[0]) // 2
     peak, counts = train(limit, steps=7)
