@@ -227,4 +227,9 @@ class _Tracer:
             return GUESS
         if name == "shape":
             return result_shape(node)
-        return result_dtype(node) if name == "dtype" else setting_of(node, name)
+        try:
+            return result_dtype(node) if name == "dtype" else setting_of(node, name)
+        except AttributeError:  # Releases differ in what a node records.
+            if name == "eps":
+                return self._setting(node, "guess")
+            raise CannotRebuild from None

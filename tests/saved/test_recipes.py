@@ -41,7 +41,7 @@ CASES = {
     "SigmoidBackward0": lambda x, w, b: x.sigmoid(),
     "NativeDropoutBackward0": lambda x, w, b: torch.native_dropout(x, 0.5, True)[0],
     "NativeLayerNormBackward0": lambda x, w, b: F.layer_norm(x * 0.001, (8,), w, b, 1e-6),
-    "NativeGroupNormBackward0": lambda x, w, b: F.group_norm(x.contiguous(), 2, w, b, 1e-3),
+    "NativeGroupNormBackward0": lambda x, w, b: F.group_norm(x.contiguous(), 2, w, b, 1e-6),
     "NativeBatchNormBackward0": batch_norm(True),
     "NativeBatchNormBackward0 in eval mode": batch_norm(False),
     "ToCopyBackward0": lambda x, w, b: x.to(torch.float16),
