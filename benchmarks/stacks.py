@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .workloads import chain
+
 
 class RMSNorm(nn.Module):
     def __init__(self, width):
@@ -75,11 +77,4 @@ def stack(kind, device="cpu", layers=8, width=256, batch=4, length=128):
     """Returns ``(module, forward)``, and ``forward(ckpt)`` gives the loss."""
     module = nn.ModuleList(kind(width, length) for _ in range(layers)).to(device)
     x = torch.randn(batch, length, width, device=device, requires_grad=True)
-
-    def forward(ckpt):
-        h = x
-        for layer in module:
-            h = ckpt(layer, h)
-        return h.square().mean()
-
-    return module, forward
+    return chain(module, x)

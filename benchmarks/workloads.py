@@ -12,7 +12,7 @@ def siblings(device, regions=2000):
     return net, lambda ckpt: torch.stack([ckpt(net, x) for _ in range(regions)]).mean()
 
 
-def _chain(layers, x):
+def chain(layers, x):
     def forward(ckpt):
         h = x
         for layer in layers:
@@ -29,7 +29,7 @@ def transformer(device, layers, width, batch, length):
         for _ in range(layers)
     )
     x = torch.randn(batch, length, width, device=device, requires_grad=True)
-    return _chain(stack.to(device), x)
+    return chain(stack.to(device), x)
 
 
 def convnet(device):
@@ -38,7 +38,7 @@ def convnet(device):
         return nn.Sequential(*stages[0], *stages[1])
 
     x = torch.randn(16, 32, 32, 32, device=device, requires_grad=True)
-    return _chain(nn.ModuleList(block() for _ in range(8)).to(device), x)
+    return chain(nn.ModuleList(block() for _ in range(8)).to(device), x)
 
 
 def _small_conv_blocks(device, count):
@@ -127,7 +127,7 @@ def experts(device):
         nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)) for _ in range(256)
     )
     x = torch.randn(1024, 32, device=device, requires_grad=True)
-    return _chain(nn.ModuleList([layer]).to(device), x)
+    return chain(nn.ModuleList([layer]).to(device), x)
 
 
 def distilgpt2(device):

@@ -168,10 +168,6 @@ def report() -> Report:
     return Report()
 
 
-def is_empty(report: Report) -> bool:
-    return not (report._rows or report._elsewhere)
-
-
 # ---------------------------------------------------------------- counting
 
 scope: Scope[Report] = Scope("safecheckpoint.report")

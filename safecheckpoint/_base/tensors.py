@@ -87,6 +87,11 @@ def has_graph(tensor: Tensor) -> bool:
     return (base is not None and base.requires_grad) or tensor.grad_fn is not None
 
 
+def is_computed(value: object) -> bool:
+    """Whether any value is a tensor that has a graph."""
+    return is_a(value, Tensor) and has_graph(value)
+
+
 def version_counter_of(tensor: Tensor) -> Tensor:
     """A tensor that counts this one's in-place changes, without its memory where possible."""
     counter = tensor.detach()

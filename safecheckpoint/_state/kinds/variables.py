@@ -11,10 +11,8 @@ from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from types import CellType
 
-from torch import Tensor
-
 from ..._base.objects import is_a
-from ..._base.tensors import has_graph, owner_of, tensors_in
+from ..._base.tensors import is_computed, owner_of, tensors_in
 from ..._torch.engine import sequence_number
 from ..entries import MISSING, length_of
 from ..interface import Forward, Replay, State
@@ -43,7 +41,7 @@ class Variables(State):
     def seal(self, forward: Forward) -> None:
         lengths, self.lengths = self.lengths, {}
         self.bindings = [
-            (variable, FrozenTensor.held(value) if _has_graph(value) else value)  # type: ignore[arg-type]
+            (variable, FrozenTensor.held(value) if is_computed(value) else value)  # type: ignore[arg-type]
             for variable, value in self.bindings
             if variable.read() is value
             and not (id(value) in lengths and _collects(value, lengths[id(value)], forward))  # type: ignore[arg-type]
@@ -61,10 +59,6 @@ class Variables(State):
 
 def _key(variable: Variable) -> tuple[int, str]:
     return id(variable.home), variable.name
-
-
-def _has_graph(value: object) -> bool:
-    return is_a(value, Tensor) and has_graph(value)
 
 
 def _collects(container: Sized, length: int, forward: Forward) -> bool:

@@ -15,7 +15,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from ..._base.objects import is_a
-from ..._base.tensors import has_graph
+from ..._base.tensors import has_graph, is_computed
 from ..._torch.hooks import save_through_hooks
 from ..._torch.tensors import is_parameter
 from .. import exempt, limits
@@ -135,7 +135,7 @@ class _Walker(Searcher):
         # chain each step to the one before.
         if len(self.variables) > first_variable:
             new = self.variables[first_variable:]
-            self.variables[first_variable:] = [v for v in new if not _is_computed(v.read())]
+            self.variables[first_variable:] = [v for v in new if not is_computed(v.read())]
         for method in forest.methods:
             self.search(method, "a method", limits.NAMED_OBJECTS, 0)
 
@@ -292,10 +292,6 @@ class _Walker(Searcher):
             if type(item) not in ATOMS:
                 name = f"{frozen.kind.__name__}.{key}"
                 attributes.values[key] = self.freeze(item, name, role, objects, level)
-
-
-def _is_computed(value: object) -> bool:
-    return is_a(value, Tensor) and has_graph(value)
 
 
 def _calls(module: nn.Module) -> tuple[object, ...]:
