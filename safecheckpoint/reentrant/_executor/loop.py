@@ -54,6 +54,9 @@ class _Level:
             self.backward = result
         return self.backward.send(value) if error is None else self.backward.throw(error)
 
+    def is_suspended(self) -> bool:
+        return isinstance(self.backward, GeneratorType) and self.backward.gi_frame is not None
+
 
 def execute(node: GeneratorNode, gradients: Gradients) -> object:
     """Run a node's backward, and every backward nested in it, to the end."""
@@ -105,7 +108,9 @@ def _step(
             ) from None
         return stop.value
     except BaseException:
-        stack.pop()
+        # A Ctrl-C may have arrived just after the backward yielded. It has yet to see that.
+        if not level.is_suspended():
+            stack.pop()
         raise
     finally:
         _requests.thread.unyielded = None

@@ -105,43 +105,53 @@ def test_a_level_can_catch_an_error_and_go_on():
     assert x.grad.item() == 7
 
 
-@pytest.mark.slow
 def test_ctrl_c_at_any_moment():
-    """A Ctrl-C between two steps of the loop must not leave the generators unfinished."""
-    assert (
-        run_code("""
-        import signal, torch
+    """A Ctrl-C that came just after a backward had yielded used to leave that one unfinished."""
+    output = run_code("""
+        import itertools, sys, torch
         from safecheckpoint import reentrant
         open_levels = set()
 
-        class Endless(reentrant.Function):
+        class Nested(reentrant.Function):
             @staticmethod
-            def forward(ctx, x):
+            def forward(ctx, x, depth):
+                ctx.depth = depth
                 return x.clone()
 
             @staticmethod
             def backward(ctx, g):
-                with torch.enable_grad():
-                    y = Endless.apply(torch.ones(1, requires_grad=True) * 2) * 2
-                try:
-                    open_levels.add(id(ctx))
-                    yield reentrant.backward(y, g)
-                finally:
-                    open_levels.discard(id(ctx))
+                if ctx.depth:
+                    with torch.enable_grad():
+                        y = Nested.apply(torch.ones(1, requires_grad=True) * 2, ctx.depth - 1) * 2
+                    try:
+                        open_levels.add(ctx.depth)
+                        yield reentrant.backward(y, g)
+                    finally:
+                        open_levels.discard(ctx.depth)
+                return g, None
 
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for trial in range(30):
-            loss = Endless.apply(torch.ones(1, requires_grad=True))
+        def interrupt_at(moment):
+            # Python runs signal handlers when a function starts and when a built-in one returns.
+            moments = itertools.count()
+
+            def profile(frame, event, _):
+                is_ours = frame.f_code.co_filename.endswith(("loop.py", "run.py"))
+                if is_ours and event in ("call", "c_return") and next(moments) == moment:
+                    raise KeyboardInterrupt
+
+            sys.setprofile(profile)
+
+        for moment in itertools.count():
+            loss = Nested.apply(torch.ones(1, requires_grad=True), 3)
             try:
-                with reentrant.limits(max_depth=10**7):
-                    signal.setitimer(signal.ITIMER_REAL, 0.02 + trial * 0.00037)
-                    loss.backward()
+                interrupt_at(moment)
+                loss.backward()
+                break
             except KeyboardInterrupt:
-                assert not open_levels and torch.is_grad_enabled()
-        print("interrupted")
+                assert not open_levels and torch.is_grad_enabled(), moment
+        print(moment)
         """)
-        == "interrupted"
-    )
+    assert int(output) > 50  # the moments that were tried
 
 
 def test_the_bound():
