@@ -132,13 +132,8 @@ class Call:
 
     def _new_forward(self) -> Forward:
         preserves = self.options.preserve_rng_state
-        return Forward(
-            self.site,
-            preserves,
-            self._accelerator,
-            self.communicates,
-            next_sequence_number(),
-        )
+        first_node = next_sequence_number()
+        return Forward(self.site, preserves, self._accelerator, self.communicates, first_node)
 
     def seal(self, outputs: Sequence[Tensor], saved: set[int] | None) -> Obstacle | None:
         """Call this unobserved, when the forward has ended. Returns why it cannot be replayed.
@@ -243,7 +238,7 @@ class Call:
 
     def _may_retry(self) -> bool:
         """The other ranks would not repeat their part of a collective."""
-        return not self.communicates and self.check.blank() is not None
+        return not self.communicates and self.check.takes_samples()
 
     def _further_attempts(self, first: Replay) -> Iterator[Attempt]:
         keeps_writes = first.attempt.keeps_writes

@@ -6,14 +6,16 @@ global switches. ``Options`` merges and checks them once, when the call begins.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from operator import is_
+from typing import Any
 
 from torch.utils.checkpoint import noop_context_fn
 
 from ._base.scope import Scope
-from ._torch.stock import debug_setting, early_stop_setting
+from ._torch.stock import debug_setting, early_stop_setting, stock_switches
 
 Context = AbstractContextManager[object]
 ContextFn = Callable[[], tuple[Context, Context]]
@@ -68,6 +70,17 @@ class Options:
         merged["early_stop"] = early_stop_setting(self.early_stop)
         vars(self).update(merged)  # the way to finish a frozen dataclass
 
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Options:
+        """Most calls ask for the same as the call before, and so share its options."""
+        given = (*settings, *settings.values(), *scope.all(), *stock_switches())
+        last_given, options = _last[0]
+        if options is None or len(given) != len(last_given) or not all(map(is_, given, last_given)):
+            options = cls(**settings)
+            if options.context_fn is None:  # That function may hold a whole model.
+                _last[0] = given, options
+        return options
+
     def make_contexts(self) -> tuple[Context, Context] | tuple[None, None]:
         """The user's contexts for the forward and for the recompute; None without a context_fn."""
         if self.context_fn is None:
@@ -83,6 +96,9 @@ class Options:
             "context_fn must return two context managers, one for the forward and one for the "
             f"recompute, but it returned {contexts!r}."
         )
+
+
+_last: list[tuple[tuple[object, ...], Options | None]] = [((), None)]
 
 
 @dataclass(frozen=True)

@@ -158,8 +158,6 @@ def _reader(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> 
             position, index = divmod(position, size)
             offset += index * stride
         offsets.append(offset)
-    gather, pack = (
-        operator.itemgetter(*offsets),
-        struct.Struct(f"{len(offsets)}{words.format}").pack,
-    )
+    gather = operator.itemgetter(*offsets)
+    pack = struct.Struct(f"{len(offsets)}{words.format}").pack
     return _Reader(words, dtype.itemsize, span, step, lambda memory: pack(*gather(memory)))

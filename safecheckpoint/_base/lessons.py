@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
 from typing import ClassVar, Generic, TypeVar
 
@@ -23,3 +24,18 @@ class Lessons(dict[Hashable, T], Generic[T]):
         if len(self) >= _MOST:
             self.clear()
         self[key] = value
+
+
+class Latest(Lessons["weakref.ref[T]"], Generic[T]):
+    """Records that calls can share for as long as one of them holds them.
+
+    A ``WeakValueDictionary`` would run Python code for each record that dies.
+    """
+
+    def find(self, key: Hashable) -> T | None:
+        reference = self.get(key)
+        return None if reference is None else reference()
+
+    def share(self, key: Hashable, record: T) -> T:
+        self.learn(key, weakref.ref(record))
+        return record

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING
@@ -18,7 +19,10 @@ else:
         return issubclass(type(value), kinds)
 
 
-__all__ = ["is_a", "referents"]
+# Calls a weak reference, for use with ``map``.
+dereference = weakref.ref.__call__
+
+__all__ = ["dereference", "is_a", "referents"]
 
 
 def referents(value: object, leaves: tuple[type, ...]) -> Iterator[object]:

@@ -55,14 +55,8 @@ _plans = Lessons[Plan]()
 def plan_for(site: Site, slots: list[Slot], outputs: list[Tensor], numbers: range) -> Plan:
     """Call this at the forward's exit. ``numbers`` are those of the nodes that it has made."""
     anchored = bytes(map(bool, map(_anchor, slots)))
-    key = (
-        site,
-        tuple(map(_form, slots)),
-        anchored,
-        len(outputs),
-        len(numbers),
-        slots[0].tensor is None,
-    )
+    forms, is_released = tuple(map(_form, slots)), slots[0].tensor is None
+    key = site, forms, anchored, len(outputs), len(numbers), is_released
     if (plan := _plans.get(key)) is None:
         _plans.learn(key, plan := _make_plan(slots, outputs, numbers))
     return plan
@@ -78,9 +72,8 @@ def _make_plan(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Plan
     opaque: list[Slot] = []
     for slot in slots:
         if slot.anchor is None and (padded is None or slot.saver <= padded):
-            (opaque if slot.producer is None and slot.index not in inputs else compared).append(
-                slot
-            )
+            is_opaque = slot.producer is None and slot.index not in inputs
+            (opaque if is_opaque else compared).append(slot)
     producers = {slot.producer for slot in compared if slot.producer is not None}
     exposed = nodes_behind(outputs, numbers, {first + producer for producer in producers})
     # RReLU fills its noise after saving it, so stopping at the last node could leave garbage.

@@ -81,10 +81,8 @@ class Samples:
                 on_cpu[key] = sample
             elif isinstance(sample, Tensor):
                 data = tensor if type(tensor) is Tensor else readable(tensor)
-                self.views[key], self.orders[key] = (
-                    sample,
-                    sampling_order(tensor if data is None else data),
-                )
+                self.views[key] = sample
+                self.orders[key] = sampling_order(tensor if data is None else data)
 
     def join(self) -> None:
         if not self.views:

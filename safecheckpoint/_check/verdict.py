@@ -59,6 +59,9 @@ def of_arguments(arguments: Iterable[Tensor | None]) -> Iterable[tuple[int, Tens
 class Check:
     """The forward's side of the comparison."""
 
+    # The slots that were sampled as they were saved. The recompute's are then sampled so too.
+    sampled_at_save: frozenset[int] = frozenset()
+
     def __init__(self, site: Site, options: Options, accelerator: str | None) -> None:
         self.site, self.options, level = site, options, options.determinism_check
         self.trace = Trace(level == "exact") if options.debug else None
@@ -70,8 +73,6 @@ class Check:
         self.samples = Samples(level == "exact") if self.values_count else None
         self.plan = _UNPLANNED
         self.tolerance = _autocast_tolerance(accelerator)
-        # The slots that were sampled as they were saved. The recompute's are then sampled so too.
-        self.sampled_at_save: frozenset[int] = frozenset()
 
     @property
     def needs_outputs(self) -> bool:
@@ -116,15 +117,14 @@ class Check:
             )
             self.samples.join()
 
+    def takes_samples(self) -> bool:
+        """Whether a recompute that ran now would have its values compared."""
+        is_ready = self.samples is not None and self.plan is not _UNPLANNED
+        return is_ready and not (self._may_capture and is_capturing())
+
     def blank(self) -> Samples | None:
         """Where a recompute collects its samples, if it is to take any."""
-        if (
-            self.samples is None
-            or self.plan is _UNPLANNED
-            or (self._may_capture and is_capturing())
-        ):
-            return None
-        return Samples(self.samples.is_exact)
+        return Samples(self.samples.is_exact) if self.samples and self.takes_samples() else None
 
     def is_same(self, now: Samples | None) -> bool:
         """Whether a recompute's samples are all at hand, and are the forward's bit for bit."""

@@ -32,7 +32,7 @@ def run_region(
     kwargs: Mapping[str, object],
     settings: Mapping[str, Any],
 ) -> T:
-    region = open_region(function, args, kwargs, Options(**settings))
+    region = open_region(function, args, kwargs, Options.of(settings))
     return function(*args, **kwargs) if region is None else region.run(function, args, kwargs)
 
 

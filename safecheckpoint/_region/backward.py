@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from .._base.errors import CheckpointError, Site
+from .._base.objects import dereference
 from .._call import Call
 from .._check.deferred import clean_up_at_end
 from .._saved.slot import Slot, describe
@@ -24,8 +25,6 @@ from .._torch.stock import current_group
 from .._torch.tensors import version_of
 from .recompute import RecomputeContext, recompute
 from .thinned import Thinned
-
-_dereference: Callable[[weakref.ref[Slot]], Slot | None] = weakref.ref.__call__
 
 
 class Phase(enum.Enum):
@@ -84,7 +83,7 @@ class RegionBackward:
 
     def live_slots(self) -> list[Slot]:
         """Those whose graph nodes still exist and have not run."""
-        return list(filter(None, map(_dereference, self.slots)))
+        return list(filter(None, map(dereference, self.slots)))
 
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
         if self.phase is Phase.RECORDING:

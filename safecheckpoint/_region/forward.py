@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from torch import Tensor
 
 from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, Obstacle, Site, warn_once
 from .._base.graph import nodes_behind
+from .._base.objects import dereference
 from .._base.tensors import StorageKey, is_capturing, owner_of, storages_of, total_bytes
 from .._call import Call
 from .._check.choose import plan_for
@@ -41,12 +42,13 @@ from .thinned import Thinned
 T = TypeVar("T")
 
 _anchor = attrgetter("anchor")
-_dereference = weakref.ref.__call__
+_NOTHING: frozenset[NoReturn] = frozenset()
 
 
 class Region(RegionBackward):
     _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
     _thinned_bytes = 0  # for the report
+    _released_at_save: AbstractSet[StorageKey] = frozenset()  # for the report
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -59,7 +61,6 @@ class Region(RegionBackward):
         self._first_node, self._lasting = call.forward.first_node, call.reach.lasting_ids()
         self._at_each_save: Sequence[Callable[[Tensor | None], None]] = call.forward.at_each_save
         self._is_watched = bool(self._at_each_save) or self._policy is not policy.DEFAULT
-        self._released_at_save: AbstractSet[StorageKey] = frozenset()  # for the report
 
     @property
     def _call(self) -> Call:
@@ -154,7 +155,7 @@ class Region(RegionBackward):
         call, numbers = self._call, range(self._first_node, next_sequence_number())
         with unobserved():
             outputs = differentiable_outputs(output)
-            saved = set(map(id, map(_dereference, filter(None, map(_anchor, slots)))))
+            saved = set(map(id, map(dereference, filter(None, map(_anchor, slots)))))
             obstacle = call.seal(outputs, saved) or (BACKWARD_INSIDE if self.ran_backward else None)
             plan = plan_for(self.site, slots, outputs, numbers)
             if plan.has_users_function:
@@ -304,7 +305,7 @@ class Region(RegionBackward):
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._at_each_save = phase, ()
-        self._lasting, self._released_at_save = frozenset(), frozenset()
+        self._lasting = self._released_at_save = _NOTHING
         self._policy = policy.DEFAULT
 
 

@@ -41,9 +41,8 @@ class RecomputeContext:
     """
 
     def __init__(self, context: Context) -> None:
-        self.cache = selective_cache(
-            context
-        )  # what selective checkpointing has stored, if it is that
+        # What selective checkpointing has stored, if this is its context.
+        self.cache = selective_cache(context)
         self._make: Callable[[], Context] = lambda: context
         if isinstance(context, contextlib.ContextDecorator) and hasattr(context, "kwds"):
             # One from @contextmanager can be entered only once, so each run gets its like.

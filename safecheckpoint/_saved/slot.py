@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .._base.lessons import Lessons
 from .._base.tensors import readable, version_counter_of
 from .._torch.engine import PythonNode, next_sequence_number, sequence_number
 from .._torch.tensors import base_of, is_parameter, raggedness_of, version_of
@@ -33,6 +34,15 @@ _TINY_BYTES = 32
 
 # That of any tensor but a nested one.
 usual_metadata: Callable[[Tensor], Metadata] = attrgetter("dtype", "device", "shape")
+
+
+# One tuple for all equal ones. Else the collector would have two more objects for each slot.
+_shared_metadata = Lessons[Metadata]()
+
+
+def _share(metadata: Metadata) -> Metadata:
+    _shared_metadata.learn(metadata, metadata)
+    return metadata
 
 
 def metadata_of(tensor: Tensor) -> Metadata:
@@ -76,7 +86,8 @@ class Slot:
         self.index = index
         self.version = version_of(tensor)
         if type(tensor) is Tensor and not tensor.is_nested:  # This is ``metadata_of``, but quicker.
-            self.metadata = usual_metadata(tensor)
+            metadata = usual_metadata(tensor)
+            self.metadata = _shared_metadata.get(metadata) or _share(metadata)
         else:
             self.metadata, self.stand_in = metadata_of(tensor), _with_offsets_of(tensor)
         if (owner := base_of(tensor)) is None:
@@ -92,9 +103,8 @@ class Slot:
                 producer = sequence_number(node) - first_node
                 self.producer = producer if producer > OUTSIDE else OUTSIDE
                 if producer >= saver or isinstance(node, PythonNode):
-                    tensor = (
-                        tensor.detach()
-                    )  # A node that held its own output would never be freed.
+                    # A node that held its own output would never be freed.
+                    tensor = tensor.detach()
             elif tensor.requires_grad:
                 self.producer = OUTSIDE
         self.tensor = tensor

@@ -7,7 +7,6 @@ an accelerator that would synchronise, so a tensor that has a copy is always put
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,13 +14,14 @@ import torch
 from torch import Tensor
 
 from .._base.elements import Sample, bytes_of, sample_of
+from .._base.lessons import Latest
 from .._base.raw import memory_of
-from .._base.tensors import is_borrowed, safely_readable
+from .._base.tensors import is_lent, safely_readable
 from .._torch.tensors import is_shared, set_version, version_of
 from .interface import Forward, Replay
 
 # A CPU tensor's latest copy, by its id. The regions of a step share it while it is accurate.
-_latest: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()
+_latest: Latest[Copy] = Latest()
 
 
 @dataclass(eq=False)
@@ -42,22 +42,33 @@ class Copy:
     @classmethod
     def of(cls, tensor: Tensor) -> Copy | None:
         """None for a tensor that cannot be read, or cannot be written."""
-        if (latest := _latest.get(id(tensor))) is not None and latest.is_current():
-            return latest
+        latest = _latest.find(id(tensor))
+        return cls._made_of(tensor) if latest is None else latest.now()
+
+    @classmethod
+    def _made_of(cls, tensor: Tensor) -> Copy | None:
         data, view = tensor, memory_of(tensor) if type(tensor) is Tensor else None
-        is_foreign = view is not None and (is_borrowed(data) or is_shared(data))
-        if view is None or is_foreign:
+        if is_foreign := view is None or is_lent(tensor):
             if (inner := safely_readable(tensor)) is None:
                 return None
-            data, is_foreign = inner, is_borrowed(inner) or is_shared(inner)
+            data, is_foreign = inner, inner.is_cpu and is_lent(inner)
             if not data.is_contiguous() and 0 in data.stride():
                 return None
         memory = data.data
         values = memory.clone() if view is None else view.tobytes()
         copy = cls(tensor, data, memory, values, view, _place(data), version_of(tensor), is_foreign)
-        if data.is_cpu:
-            _latest[id(tensor)] = copy
-        return copy
+        return _latest.share(id(tensor), copy) if data.is_cpu else copy
+
+    def now(self) -> Copy | None:
+        """A copy of the tensor as it is now. That is this one, if it is still accurate."""
+        tensor, view = self.tensor, self.view
+        if view is None or self.is_foreign or _place(tensor) != self.place:
+            return self if self.is_current() else self._made_of(tensor)
+        values, version = view.tobytes(), version_of(tensor)
+        if version == self.version and values == self.values:
+            return self
+        copy = Copy(tensor, tensor, self.memory, values, view, self.place, version, False)
+        return _latest.share(id(tensor), copy)
 
     def is_bumped(self) -> bool:
         return version_of(self.tensor) != self.version
@@ -108,11 +119,11 @@ class Values:
         self.is_written = before.is_bumped()
         if not before.data.is_cpu:
             self.after = version_of(before.tensor)
-        elif self.is_written or not before.is_current():
+        elif (after := before.now()) is not before:
             # Another process may have written it. An operator of ours would have saved it.
             self.is_written |= not is_shared(before.data) or id(before.tensor) in forward.saved
-            self.after = Copy.of(before.tensor)
-            self.is_written &= self.after is not None  # Its storage may have been freed.
+            self.after = after
+            self.is_written &= after is not None  # Its storage may have been freed.
         return self.is_written
 
     def rewind(self, replay: Replay) -> None:
@@ -124,7 +135,7 @@ class Values:
                 replay.watch(lambda: not before.is_current(), before.put_back)
                 return
         after = self.after
-        today = after if isinstance(after, Copy) and after.is_current() else Copy.of(before.tensor)
+        today = after.now() if isinstance(after, Copy) else Copy.of(before.tensor)
         if today is None:
             return
         replay.undo(today.put_back)

@@ -46,7 +46,7 @@ class _CpuReader:
 
 
 class _GlobalReader:
-    """Python's or numpy's global generator.
+    """Python's or numpy's global generator. It gives the same object until the state changes.
 
     Reading their states takes 15 and 60 microseconds, a good part of a small region's cost, and
     most regions never draw from them. The bytes of the generator objects tell at once whether the
@@ -72,14 +72,14 @@ class _GlobalReader:
 
 def _python_stream() -> Stream:
     generator = random.getstate.__self__  # type: ignore[attr-defined]
-    reader = _GlobalReader(lambda: generator.getstate()[:2], lambda: (generator,))
-    # gauss() keeps every second draw in an attribute.
-    return Stream(
-        "random",
-        id(generator),
-        lambda: (reader.read(), generator.gauss_next),
-        lambda state: generator.setstate((*state[0], state[1])),
-    )
+    reader = _GlobalReader(generator.getstate, lambda: (generator,))
+
+    def read() -> object:
+        # gauss() keeps every second draw in an attribute, which the object's bytes do not show.
+        state: Any = reader.read()
+        return state if state[2] is generator.gauss_next else (*state[:2], generator.gauss_next)
+
+    return Stream("random", id(generator), read, generator.setstate)
 
 
 def _global_streams() -> tuple[Stream, ...]:
@@ -120,9 +120,8 @@ def same_state(first: Any, second: Any) -> bool:
         return same_values(first, second)
     if isinstance(first, dict):
         return all(same_state(first[key], second[key]) for key in first)
-    if isinstance(first, tuple) and isinstance(
-        first[0], str
-    ):  # It is numpy's, with an array in it.
+    # The old form of numpy's state is a name followed by an array.
+    if isinstance(first, tuple) and isinstance(first[0], str):
         return all(map(same_state, first, second))
     equal = first == second
     return equal if isinstance(equal, bool) else bool(equal.all())

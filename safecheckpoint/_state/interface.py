@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .walk.forest import Forest
 
 Action = Callable[[], object]
+_Watch = tuple[Callable[[], bool] | None, Action]
 # Stands for all the modules, objects and tensors of a call, among the things that it occupies.
 DATA = "data"
 
@@ -134,9 +135,7 @@ class Replay:
     # The arguments that have come back through saved-tensor hooks. The attempts share these.
     unpacked: dict[int, Tensor] = field(default_factory=dict)
     undos: list[Action] = field(default_factory=list)  # see ``undo``
-    watches: list[tuple[Callable[[], bool] | None, Action]] = field(
-        default_factory=list
-    )  # see ``watch``
+    watches: list[_Watch] = field(default_factory=list)  # see ``watch``
     wrappers: list[Callable[[Action], object]] = field(default_factory=list)  # see ``run_inside``
     has_skipped: bool = False  # see ``skip``
     occupied: set[Hashable] = field(default_factory=set)  # see ``occupy``

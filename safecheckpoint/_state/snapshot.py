@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
 
 from torch import nn
 
@@ -22,7 +21,6 @@ from .walk import Reach
 _TRIES_TO_UNDO = 3
 _CAPTURE = [kind.capture for kind in KINDS]
 _CAPTURE_DATA = [kind.capture for kind in KINDS if kind.is_data]
-_is_needed = attrgetter("is_needed")
 
 
 class Snapshot:
@@ -40,9 +38,14 @@ class Snapshot:
 
     def seal(self, forward: Forward) -> Obstacle | None:
         """Call this unobserved, when the forward has ended. Returns why it cannot be replayed."""
-        obstacles = [state.seal(forward) for state in self._states]
-        self._states = list(filter(_is_needed, self._states))
-        return next(filter(None, obstacles), None)
+        first, needed = None, []
+        for state in self._states:
+            obstacle = state.seal(forward)
+            first = first or obstacle
+            if state.is_needed:
+                needed.append(state)
+        self._states = needed
+        return first
 
     def replay(self, replay: Replay, prepare: Callable[[], Action]) -> None:
         """Rewind the state, run the recompute, and restore today's state.

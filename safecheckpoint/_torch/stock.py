@@ -23,6 +23,11 @@ SELECTIVE_KNOWS_HOOKS = hasattr(stock_module, "_current_user_saved_tensors_hooks
 _HAS_EARLY_STOP_ARGUMENT = "early_stop" in inspect.signature(stock_module.checkpoint).parameters
 
 
+def stock_switches() -> tuple[bool | None, bool | None]:
+    """What ``set_checkpoint_early_stop`` and ``set_checkpoint_debug_enabled`` have set."""
+    return stock_module._enable_checkpoint_early_stop, stock_module._checkpoint_debug_enabled
+
+
 def early_stop_setting(argument: bool) -> bool:
     switch = stock_module._enable_checkpoint_early_stop
     if _HAS_EARLY_STOP_ARGUMENT:

@@ -74,7 +74,7 @@ def _around_forward(
         return outputs.pop() if outputs else None
 
     own_output.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
-    region = open_region(own_output, args, kwargs, Options(**settings))
+    region = open_region(own_output, args, kwargs, Options.of(settings))
     if region is None:
         yield
         return

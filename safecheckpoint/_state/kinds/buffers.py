@@ -8,7 +8,7 @@ way it rewinds the blocks that it has used, and the rest only if the recompute t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import compress, count
 from operator import is_not, ne
@@ -24,6 +24,7 @@ from ..copies import Copy, Values
 from ..entries import same_items
 from ..interface import Forward, Replay, State
 from ..walk import Reach
+from ..walk.focus import Focus
 from ..walk.forest import Forest
 from .tensors import changed_in_place
 
@@ -40,10 +41,11 @@ class Buffers(State):
     """Those of one forest."""
 
     forest: Forest
+    focus: Focus
     copies: Mapping[int, Copy | None]  # by the index in ``forest.buffers``
     shared: _SharedCopies | None = None  # where those came from, if any; until the forward ends
-    versions: Sequence[int] = ()  # of all, if only some were copied; until the forward ends
-    is_new: bool = False  # whether this is the first step of the call
+    # If only some were copied: the sum of the others' versions, which any write to one raises.
+    versions: int | None = None
     # The values that are always rewound, by index. None until the forward has ended.
     used: dict[int, Values] | None = None
 
@@ -54,19 +56,25 @@ class Buffers(State):
             if not (buffers := forest.buffers):
                 continue
             if len(forest.trees) == 1:
-                states.append(cls(forest, dict(enumerate(map(Copy.of, buffers)))))
+                states.append(cls(forest, focus, dict(enumerate(map(Copy.of, buffers)))))
             elif focus.trees is None:
                 shared = _SharedCopies.of(forest)
-                states.append(cls(forest, dict(enumerate(shared.copies)), shared, (), focus.is_new))
+                states.append(cls(forest, focus, dict(enumerate(shared.copies)), shared))
             else:
                 copies = {i: Copy.of(buffers[i]) for n in focus.trees for i in _indices(forest, n)}
-                states.append(cls(forest, copies, None, list(map(version_of, buffers))))
+                states.append(cls(forest, focus, copies, None, _other_versions(buffers, copies)))
         return states
 
     def seal(self, forward: Forward) -> Obstacle | None:
         forest, self.used = self.forest, {}
-        if changed := self._changed():
-            forward.also_used(forest, (forest.tree_of[id(forest.buffers[i])] for i in changed))
+        if self.shared is not None:
+            self._note_stale(self.shared, forward)
+        elif self.versions is not None:
+            if _other_versions(forest.buffers, self.copies) != self.versions:
+                self.focus.give_up()
+                return _UNEXPECTED
+            bumped = [i for i, copy in self.copies.items() if copy and copy.is_bumped()]
+            self._note_used(bumped, forward)
         if (shared := cast("_SharedCopies | None", forest.shared.get(Buffers))) is not None:
             shared.doubted.update(forward.used_trees(forest))
         for number in forward.used_trees(forest):
@@ -83,15 +91,16 @@ class Buffers(State):
                     forward.wrote(name, module)
         return None
 
-    def _changed(self) -> set[int]:
-        """In a large forest, the indices of the buffers that have visibly changed."""
-        shared, versions, self.shared, self.versions = self.shared, self.versions, None, ()
-        if shared is not None:
-            # A region that is nested in this one may have renewed some copies meanwhile.
-            renewed = compress(count(), map(is_not, shared.copies, self.copies.values()))
-            return shared.stale().union(renewed)
-        now = list(map(version_of, self.forest.buffers)) if versions else versions
-        return set(compress(count(), map(ne, versions, now)))
+    def _note_stale(self, shared: _SharedCopies, forward: Forward) -> None:
+        # A region that is nested in this one may have renewed some copies meanwhile.
+        renewed = compress(count(), map(is_not, shared.copies, self.copies.values()))
+        self.shared = None
+        self._note_used(shared.stale().union(renewed), forward)
+
+    def _note_used(self, indices: Iterable[int], forward: Forward) -> None:
+        """A block whose buffer has changed was used, also if the graph does not show it."""
+        forest = self.forest
+        forward.also_used(forest, [forest.tree_of[id(forest.buffers[i])] for i in indices])
 
     def rewind(self, replay: Replay) -> None:
         # The optimizer and DDP write between two steps, and not always so that we could see it.
@@ -104,7 +113,7 @@ class Buffers(State):
         ):
             return
         if self.used is not None and not replay.attempt.everything:
-            replay.skip(is_new=self.is_new)
+            replay.skip(is_new=self.focus.is_new)
             return
         names = [name for tree in self.forest.trees for _, _, name in tree.buffers]
         for index, copy in self.copies.items():
@@ -115,6 +124,10 @@ class Buffers(State):
 
 def _indices(forest: Forest, number: int) -> range:
     return range(*forest.buffer_starts[number : number + 2])
+
+
+def _other_versions(buffers: list[Tensor], copied: Iterable[int]) -> int:
+    return sum(map(version_of, buffers)) - sum(map(version_of, map(buffers.__getitem__, copied)))
 
 
 class _SharedCopies:

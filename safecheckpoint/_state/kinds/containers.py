@@ -31,11 +31,8 @@ class Containers(State):
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         if not (reach.entries or reach.oversized):
             return ()
-        return (
-            cls(
-                reach.entries, [(container, length_of(container)) for container in reach.oversized]
-            ),
-        )
+        lengths = [(container, length_of(container)) for container in reach.oversized]
+        return (cls(reach.entries, lengths),)
 
     def seal(self, forward: Forward) -> Obstacle | None:
         for owner, name, before, frozen in self.found:

@@ -42,7 +42,8 @@ class Gradients(State):
         for found in reach.forests:
             leaves += found.parameters()
         gradients = list(map(_gradient, leaves))
-        return (cls(leaves, gradients, _versions(gradients)),) if leaves else ()
+        has_any = any(map(is_not, gradients, repeat(None)))
+        return (cls(leaves, gradients, _versions(gradients) if has_any else ()),) if leaves else ()
 
     def seal(self, forward: Forward) -> Obstacle | None:
         now = list(map(_gradient, self.leaves))

@@ -77,28 +77,44 @@ class Modules(State):
 
     def seal(self, forward: Forward) -> Obstacle | None:
         live, self.live = self.live, {}
-        if len(self.forest.trees) > 1:
-            forward.also_used(self.forest, self._written_trees(live))
-            self.focus.compare(forward.used_trees(self.forest))
-        self.used, is_lazy = forward.used_trees(self.forest), False
-        if self.forest.lazy:
-            is_lazy = not all(map(nn.parameter.is_lazy, self.forest.lazy))
-        for number in self.used:
-            tree, deep = self.forest.trees[number], live.get(number, ())
-            if tables := sorted(tree.differing_tables(deep)):
-                is_lazy |= self._note_rebound_weights(tree, tables, deep)
-                self._note_writes(number, tables, deep, forward)
-                if self.focus.trees is not None:
-                    self.forest.history.left[number] = Tree(tree.members).flat
+        forest, changed = self.forest, self._written_tables(live)
+        if len(forest.trees) > 1:
+            # A block that shows no other sign of use may still have had an attribute written.
+            forward.also_used(forest, changed)
+            self.focus.compare(forward.used_trees(forest))
+        self.used = forward.used_trees(forest)
+        if self.focus.trees is not None and self.used != self.focus.trees:
+            changed = self._differing(self.used, live)
+        is_lazy = bool(forest.lazy) and not all(map(nn.parameter.is_lazy, forest.lazy))
+        for number, tables in changed.items():
+            tree, deep = forest.trees[number], live.get(number, ())
+            is_lazy |= self._note_rebound_weights(tree, tables, deep)
+            self._note_writes(number, tables, deep, forward)
+            if self.focus.trees is not None:
+                forest.history.left[number] = Tree(tree.members).flat
         return _LAZY if is_lazy else None
 
-    def _written_trees(self, live: dict[int, list[object]]) -> list[int]:
-        """A block that shows no other sign of use may still have had an attribute written."""
-        forest, focus = self.forest, self.focus.trees
-        if focus is None and forest.flat.is_current():
-            return [n for n in live if not same_items(forest.trees[n].deep_values(), live[n])]
-        numbers = range(len(forest.trees)) if focus is None else focus
-        return [n for n in numbers if forest.trees[n].differing_tables(live.get(n, ()))]
+    def _written_tables(self, live: dict[int, list[object]]) -> dict[int, list[int]]:
+        forest = self.forest
+        if self.focus.trees is not None:
+            return self._differing(self.focus.trees, live)
+        if not forest.flat.is_current():
+            return self._differing(range(len(forest.trees)), live)
+        if not live:
+            return {}
+        rebound = [n for n in live if not same_items(forest.trees[n].deep_values(), live[n])]
+        return self._differing(rebound, live)
+
+    def _differing(
+        self, numbers: Iterable[int], live: dict[int, list[object]]
+    ) -> dict[int, list[int]]:
+        """The tables that differ from the record, for each of these trees that has any."""
+        trees = self.forest.trees
+        return {
+            number: sorted(tables)
+            for number in numbers
+            if (tables := trees[number].differing_tables(live.get(number, ())))
+        }
 
     def _note_rebound_weights(self, tree: Tree, tables: list[int], deep: Sequence[object]) -> bool:
         """Return whether the forward has added a parameter."""

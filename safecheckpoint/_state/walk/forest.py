@@ -8,7 +8,6 @@ call need look at.
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
@@ -18,7 +17,7 @@ from types import FunctionType
 import torch
 from torch import Tensor, nn
 
-from ..._base.lessons import Lessons
+from ..._base.lessons import Latest, Lessons
 from ..._base.objects import is_a
 from ..._torch.modules import children_of, module_tables
 from .. import exempt
@@ -35,7 +34,7 @@ _MODULES_IN_A_BLOCK = 40  # at most
 _names = itemgetter(1)
 # The ids of the modules that have been seen to be the root of many blocks.
 large_roots = Lessons[None]()
-_recorded: weakref.WeakValueDictionary[object, Forest] = weakref.WeakValueDictionary()
+_recorded: Latest[Forest] = Latest()
 
 
 class TooManyModules(Exception):
@@ -85,12 +84,12 @@ class Forest:
         Of a large forest, only the trees in focus are known to be right.
         """
         key = exempt.revision, is_used_whole, tuple(roots), tuple(map(_names, roots.values()))
-        if (forest := _recorded.get(key)) is not None:
+        if (forest := _recorded.find(key)) is not None:
             focus = WHOLE_FOREST if len(forest.trees) == 1 else focus_in(hash(key))
             if forest._is_current(focus.trees):
                 return forest, focus
             forest = forest._renewed()
-        forest = _recorded[key] = forest or cls(list(map(Tree, _cut(roots, is_used_whole))))
+        forest = _recorded.share(key, forest or cls(list(map(Tree, _cut(roots, is_used_whole)))))
         return forest, WHOLE_FOREST if len(forest.trees) == 1 else focus_in(hash(key))
 
     def _is_current(self, numbers: Sequence[int] | None) -> bool:

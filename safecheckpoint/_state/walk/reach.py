@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import NamedTuple
@@ -112,15 +113,12 @@ class Reach(NamedTuple):
     # What the walk does not look into, such as generators and arrays; with a name and a role.
     others: Sequence[tuple[object, str, Role]]
 
-    def lasting_ids(self) -> frozenset[int]:
+    def lasting_ids(self) -> AbstractSet[int]:
         """The ids of the buffers and arguments that the recompute will meet as the same objects."""
-        ids = frozenset(
-            [
-                key
-                for key, found in self.tensors.items()
-                if (found.frozen is None if found.is_argument else not has_graph(found.tensor))
-            ]
-        )
+        ids = set()
+        for key, tensor in self.tensors.items():
+            if tensor.frozen is None if tensor.is_argument else not has_graph(tensor.tensor):
+                ids.add(key)
         for found in self.forests:
             if found.forest.buffers:
                 ids |= found.forest.buffer_ids

@@ -9,12 +9,14 @@ tensor with a graph must not. The record only says where they are, and each call
 from __future__ import annotations
 
 import enum
+import functools
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress, count, repeat
-from operator import is_, is_not, itemgetter, ne, not_, or_
+from operator import is_, is_not, itemgetter, ne, not_
 from types import FunctionType
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -29,7 +31,6 @@ from .names import Names
 # The tables of a module, in the order in which they are recorded. Each is the live dict.
 ATTRIBUTES, PARAMETERS, _BUFFERS, CHILDREN = range(4)
 _HOOK_KEYS, _TABLE_KEYS = MODULE_INTERNALS - MODULE_KEYS, MODULE_KEYS - {"training"}
-_IS_STATE = dict.fromkeys(_HOOK_KEYS, False)
 _module, _names = itemgetter(0), itemgetter(1)
 
 
@@ -50,6 +51,40 @@ class Flat:
         return all(map(is_, now, self.values))
 
 
+class _Layout(NamedTuple):
+    """Which entries a tree records. A model's repeated blocks share one."""
+
+    numbers: list[int]  # for each entry, its table's
+    keys: list[str]  # for each entry, its key
+    open_entries: list[int]  # those that can hold anything, unlike a child or one of the tables
+
+    @classmethod
+    def of(cls, places: Iterable[tuple[int, str]]) -> _Layout:
+        layout = cls([], [], [])
+        for entry, (number, key) in enumerate(places):
+            layout.numbers.append(number)
+            layout.keys.append(key)
+            if number % 4 != CHILDREN and key not in _TABLE_KEYS:
+                layout.open_entries.append(entry)
+        return layout
+
+    def selected(self, selections: Sequence[Selection]) -> _Layout:
+        """Without the entries that the selection for their module leaves out."""
+        return self.of(
+            (number, key)
+            for number, key in zip(self.numbers, self.keys, strict=True)
+            if (selects := selections[number // 4]) is None or key in _TABLE_KEYS or selects(key)
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_of(keys: tuple[str, ...], sizes: tuple[int, ...]) -> _Layout:
+    """Given the keys of all the tables, one table after another. Hooks are left out."""
+    numbers = chain.from_iterable(map(repeat, count(), sizes))
+    places = zip(numbers, keys, strict=True)
+    return _Layout.of(place for place in places if place[1] not in _HOOK_KEYS)
+
+
 @dataclass(eq=False, slots=True)
 class Tree:
     """The record of some modules that are used together, such as the parts of one block."""
@@ -59,8 +94,8 @@ class Tree:
     # Its tables are four for each module. A table's number is its place in that list.
     flat: Flat = field(default_factory=Flat)
     numbers: list[int] = field(default_factory=list)  # for each flat entry, its table's
-    deep: list[tuple[int, str]] = field(default_factory=list)  # table numbers and keys
-    deep_names: list[str] = field(default_factory=list)  # of the same, for messages
+    deep: Sequence[tuple[int, str]] = ()  # table numbers and keys
+    deep_names: Sequence[str] = ()  # of the same, for messages
     modules: list[nn.Module] = field(default_factory=list)  # those of ``members``
     parameters: list[Tensor] = field(default_factory=list)  # those without a graph
     lazy: list[Tensor] = field(default_factory=list)  # parameters and buffers with no shape yet
@@ -76,18 +111,13 @@ class Tree:
         if not all(map(isinstance, tables, repeat(dict))):
             self._leave_out_torchscript(tables, modules)
         self.modules, flat.tables, flat.sizes = modules, tables, list(map(len, tables))
-        keys = list(chain.from_iterable(tables))
-        numbers = list(chain.from_iterable(map(repeat, count(), flat.sizes)))
-        wanted = list(map(_IS_STATE.get, keys, repeat(True)))
+        layout = _layout_of(tuple(chain.from_iterable(tables)), tuple(flat.sizes))
         if exempt.attributes or any(map(is_not, map(_names, self.members), repeat(None))):
-            selections = [selection(*member) for member in self.members]
-            for entry, (number, key) in enumerate(zip(numbers, keys, strict=True)):
-                if (selects := selections[number // 4]) and key not in _TABLE_KEYS:
-                    wanted[entry] = wanted[entry] and selects(key)
-        flat.keys, self.numbers = list(compress(keys, wanted)), list(compress(numbers, wanted))
+            layout = layout.selected([selection(*member) for member in self.members])
+        flat.keys, self.numbers = layout.keys, layout.numbers
         flat.homes = list(map(tables.__getitem__, self.numbers))
         flat.values = list(map(dict.__getitem__, flat.homes, flat.keys))
-        self._sort_values()
+        self._sort_values(layout.open_entries)
 
     def _leave_out_torchscript(self, tables: list[Entries], modules: list[nn.Module]) -> None:
         for start, module in zip(range(0, len(tables), 4), modules, strict=True):
@@ -95,23 +125,23 @@ class Tree:
                 tables[start + 1 : start + 4] = {}, {}, {}
                 self.unlisted += [*module.parameters(False), *module.buffers(False)]
 
-    def _sort_values(self) -> None:
+    def _sort_values(self, entries: Sequence[int]) -> None:
         """Note the parameters and the buffers, and take the deep values out of the flat lists."""
         flat, deep = self.flat, []
-        is_usual = map(ATOMS.__contains__, map(type, flat.values))
-        is_usual = map(or_, is_usual, map(_TABLE_KEYS.__contains__, flat.keys))
-        for entry in compress(count(), map(not_, is_usual)):
+        is_atom = map(ATOMS.__contains__, map(type, map(flat.values.__getitem__, entries)))
+        for entry in compress(entries, map(not_, is_atom)):
             number, value = self.numbers[entry], flat.values[entry]
-            if (offset := number % 4) == CHILDREN:
-                continue
-            if offset == PARAMETERS and is_a(value, Tensor):
-                is_flat = self._add_parameter(value)
+            if number % 4 == PARAMETERS and issubclass(type(value), Tensor):
+                is_flat = self._add_parameter(value)  # type: ignore[arg-type]
             else:
                 is_flat = self._add_value(value, self.modules[number // 4], flat.keys[entry])
             if not is_flat:
                 deep.append(entry)
+        if not deep:
+            return
         self.deep = [(self.numbers[entry], flat.keys[entry]) for entry in deep]
         self.deep_names = [self.name(*place) for place in self.deep]
+        flat.keys, self.numbers = flat.keys.copy(), self.numbers.copy()  # Other trees share them.
         for entry in reversed(deep):
             del flat.homes[entry], flat.keys[entry], flat.values[entry], self.numbers[entry]
 

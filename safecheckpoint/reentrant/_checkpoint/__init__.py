@@ -68,7 +68,7 @@ def _run(
     kwargs: Mapping[str, object],
     settings: Mapping[str, Any],
 ) -> T:
-    options = Options(**settings)
+    options = Options.of(settings)
     require_callable(function)
     if options.context_fn is not None or settings.get("debug"):
         raise ValueError(
