@@ -206,8 +206,7 @@ class Call:
                 raise error
         finally:
             del error
-        if verdict.is_strict:  # Nothing did better, so the difference may be rounding after all.
-            verdict.is_strict = False
+        if verdict.was_strict:  # Nothing did better, so the difference may be rounding after all.
             with unobserved():
                 verdict.judge()
         if verdict.agrees or not self.check.values_count:
@@ -297,7 +296,7 @@ class Call:
     def _judge(self, rerun: Rerun) -> Verdict:
         replay, has_outputs = rerun.replay, rerun.outputs is not None
         verdict = Verdict(
-            self.check, rerun.samples, replay.causes, False, has_outputs, rerun.other_metadata
+            self.check, rerun.samples, replay.causes, has_outputs, rerun.other_metadata
         )
         is_wanted_now = (replay.is_trial or self.site in judged_at_once) and self._may_retry()
         if verdict.would_wait and not is_wanted_now and current_backward_id() != -1:
@@ -306,8 +305,7 @@ class Call:
         else:
             # While there is another way to try, a guess must be borne out exactly.
             has_guessed = (replay.has_skipped or replay.is_trial) and self._may_retry()
-            verdict.is_strict = has_guessed and rerun.probe is None
-            verdict.judge()
+            verdict.judge(is_strict=has_guessed and rerun.probe is None)
         return verdict
 
     def _restore_all_after(self, function: functools.partial[object], replay: Replay) -> None:

@@ -184,6 +184,17 @@ def assert_right_or_refused(program, ckpt=checkpoint, errors=safecheckpoint.Chec
         assert outcome(program, ckpt) == expected
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        ctx.save_for_backward(t)
+        return t * t
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
 class Offset(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))

@@ -157,10 +157,10 @@ class Verdict:
     check: Check
     now: Samples | None  # the recompute's, if values are compared
     causes: Sequence[str]  # the changes that were seen and could not be rewound
-    is_strict: bool  # whether even a difference that rounding could explain counts
     has_outputs: bool  # whether the recompute ran to the end
     other_metadata: str | None  # describes a tensor that came out in another shape or dtype
     differences: dict[int, Difference] = field(default_factory=dict)  # filled in by ``judge``
+    was_strict: bool = False  # how ``judge`` found them
     is_real: bool = False  # whether a probe has shown that they are not padding
 
     @property
@@ -196,7 +196,9 @@ class Verdict:
             for key in keys
         )
 
-    def judge(self) -> None:
+    def judge(self, is_strict: bool = False) -> None:
+        """If it is strict, even a difference that rounding could explain counts."""
+        self.was_strict = is_strict
         if not self.samples or self.other_metadata:
             return
         then, now = self.samples
@@ -205,7 +207,7 @@ class Verdict:
         if self.check.is_same(now):
             return
         tolerance = 0.0
-        if not (self.is_strict or self.causes):
+        if not (is_strict or self.causes):
             tolerance = max(self.check.tolerance, then.tolerance())
             if then.orders and tolerance == TOLERANCE[torch.float32]:
                 tolerance = TF32_TOLERANCE

@@ -8,26 +8,13 @@ import weakref
 import pytest
 import torch
 import torch.utils.checkpoint
-from helpers import Storages, leaf, mlp, plain, run_code
+from helpers import Square, Storages, leaf, mlp, plain, run_code, stock
 from torch import nn
 
 from benchmarks import workloads
 from benchmarks.measure import tensor_memory
 from safecheckpoint import checkpoint, reentrant
 from safecheckpoint._region.forward import Region
-
-stock = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, t):
-        ctx.save_for_backward(t)
-        return t * t
-
-    @staticmethod
-    def backward(ctx, g):
-        return 2 * g * ctx.saved_tensors[0]
 
 
 def functions(device):

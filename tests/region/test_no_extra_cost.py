@@ -1,17 +1,21 @@
 """A region holds no more memory, and does no more work, than under torch's checkpoint."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
 import types
+import weakref
 
 import pytest
 import torch
 from helpers import (
+    Square,
     Storages,
     assert_same,
     leaf,
+    mlp,
     python_calls,
     stock,
     train,
@@ -94,17 +98,6 @@ def test_what_a_call_site_learns_does_not_hold_the_model():
 
 def test_the_fiftieth_backward_costs_what_the_second_did():
     """Under retain_graph, each backward through a custom Function left a hook behind."""
-
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, t):
-            ctx.save_for_backward(t)
-            return t * t
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return 2 * gradient * ctx.saved_tensors[0]
-
     loss = checkpoint(lambda t: Square.apply(t.sin()), x := leaf()).sum()
     backward = functools.partial(torch.autograd.grad, loss, x, retain_graph=True)
     calls = [python_calls(backward) for _ in range(50)]
@@ -140,3 +133,29 @@ def test_a_large_codebook_is_updated_once_and_still_recomputed():
         return train(ckpt, net), net
 
     assert_same(program)
+
+
+def test_a_region_gives_the_collector_no_more_to_do_than_torchs():
+    """Each object that lives until the backward brings the next full collection nearer."""
+    net, x = mlp(), leaf()
+
+    def objects_held(ckpt):
+        ckpt(net, x).sum().backward()
+        gc.collect()
+        before = len(gc.get_objects())
+        outputs = [ckpt(net, x) for _ in range(100)]
+        gc.collect()
+        return (len(gc.get_objects()) - before) / len(outputs)
+
+    assert objects_held(checkpoint) <= objects_held(stock)
+
+
+def test_the_last_calls_context_fn_is_not_held():
+    """Calls share their options, and a ``context_fn`` may lead to a whole model."""
+
+    def contexts():
+        return contextlib.nullcontext(), contextlib.nullcontext()
+
+    checkpoint(torch.sin, leaf(), context_fn=contexts).sum().backward()
+    reference, contexts = weakref.ref(contexts), None
+    assert reference() is None

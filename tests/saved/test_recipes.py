@@ -27,7 +27,8 @@ def batch_norm(training):
     return run
 
 
-# Each takes a saved tensor of shape (4, 8, 8), a weight and a bias.
+# Each takes a saved tensor of shape (4, 8, 8), a weight and a bias. A norm gets small values, so
+# that an epsilon which the graph does not record shows in the result.
 CASES = {
     "MulBackward0": lambda x, w, b: x * w * 0.3,
     "MulBackward1": lambda x, w, b: torch.ops.aten.mul.Scalar(x, 0.3),
@@ -41,7 +42,7 @@ CASES = {
     "SigmoidBackward0": lambda x, w, b: x.sigmoid(),
     "NativeDropoutBackward0": lambda x, w, b: torch.native_dropout(x, 0.5, True)[0],
     "NativeLayerNormBackward0": lambda x, w, b: F.layer_norm(x * 0.001, (8,), w, b, 1e-6),
-    "NativeGroupNormBackward0": lambda x, w, b: F.group_norm(x.contiguous(), 2, w, b, 1e-6),
+    "NativeGroupNormBackward0": lambda x, w, b: F.group_norm(x.contiguous() * 0.001, 2, w, b),
     "NativeBatchNormBackward0": batch_norm(True),
     "NativeBatchNormBackward0 in eval mode": batch_norm(False),
     "ToCopyBackward0": lambda x, w, b: x.to(torch.float16),

@@ -56,6 +56,26 @@ def test_state_that_a_module_writes(update):
     assert_same(program)
 
 
+def test_blocks_with_the_same_names_and_other_kinds_of_values():
+    """Their records share one list of names, which the block that holds a list must not shorten."""
+
+    class Counting(nn.Module):
+        def __init__(self, seen):
+            super().__init__()
+            self.seen = seen
+
+        def forward(self, t):
+            self.seen += self.seen
+            return (t * (self.seen if isinstance(self.seen, int) else len(self.seen))).sin()
+
+    def program(ckpt):
+        blocks, x = [Counting(1), Counting([1]), Counting(1)], leaf()
+        functools.reduce(lambda h, block: ckpt(block, h), blocks, x).sum().backward()
+        return x.grad, [block.seen for block in blocks]
+
+    assert_same(program)
+
+
 NORMS = {
     "batch": lambda: nn.BatchNorm1d(8),
     "cumulative": lambda: nn.BatchNorm1d(8, momentum=None),
