@@ -48,7 +48,7 @@ TOO_MANY_MODULES = Obstacle(
 # The writes, as (site, name), that have been rewound with a good result. Until then a call is on
 # *trial*: it is judged at once and by its values, so that a second attempt can still be made.
 _trusted = Lessons[None]()
-# The sites that have used something which seemed unused. See ``Replay.skip``.
+# The sites whose recompute has needed state that was skipped as unused. See ``Replay.skip``.
 _uses_more = Lessons[None]()
 _NAMES_SHOWN = 4
 
@@ -75,7 +75,7 @@ class Rerun:
 
 @dataclass(eq=False)
 class _Outcome(Generic[T]):
-    """Of one attempt. It has a verdict only if that took a closer look."""
+    """The result of one attempt. It has a verdict only if the samples were not identical."""
 
     replay: Replay
     error: Exception | None = None
@@ -101,7 +101,7 @@ class Call:
         self.site, self.options, self.check = site, options, Check(site, options, self._accelerator)
         self.is_nested = hooks_are_active()  # in another region, or in the user's own hooks
         self._switch = torch_function_switch()
-        # To guess what the call will use, a wrong guess must be noticed, and be harmless.
+        # State that seems unused is skipped only if values are compared, to catch a wrong guess.
         self._may_skip = self.check.values_count and site not in _uses_more
         can_keep = options.on_keep == "warn" and not (
             detaches_arguments or policy.scope.innermost()
@@ -217,7 +217,7 @@ class Call:
                 self._attempt(run, fullest.replay.attempt, unpacked, probe).is_good
                 and probe.is_padding
             ):
-                self.check.plan.excuse(set(verdict.differences))
+                self.check.choice.excuse(set(verdict.differences))
                 judged_at_once.pop(self.site, None)
                 verdict.warn_of_padding()
                 return fullest

@@ -1,7 +1,7 @@
 """Which engine runs a checkpointed call.
 
-Calls come in through several doors: our own functions, torch's under the patch, and other
-libraries' under their adapters. Every door asks ``engine_for``, so one setting steers them all.
+Calls have several entry points: our own functions, torch's under the patch, and other
+libraries' under their adapters. Each asks ``engine_for``, so one setting steers them all.
 """
 
 from __future__ import annotations

@@ -1,13 +1,13 @@
 """Which of a region's saved tensors are compared, and whether its outputs must be.
 
 A differentiable tensor is compared, and so is any tensor that a built-in operator saved as its
-input. The others are *opaque*: an LSTM's workspace and other scratch differ by right. But a mask or
-noise that differs also changes what is computed from it, so an opaque tensor is covered if a
+input. The others are *opaque*: an LSTM's workspace and other scratch differ harmlessly. But a mask
+or noise that differs also changes what is computed from it, so an opaque tensor is covered if a
 compared one lies between it and the outputs. Where none does, the recompute runs to the end and the
 outputs are compared.
 
 The choice is read off the graph, never off values. So it needs no synchronisation, and every rank
-of a distributed job stops at the same operator. Graphs of the same form share one plan.
+of a distributed job stops at the same operator. Graphs of the same form share it.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ _anchor = attrgetter("anchor")
 
 
 @dataclass(eq=False)
-class Plan:
+class Choice:
+    """What is compared, for all the regions of one form."""
+
     compared: frozenset[int] = frozenset()  # the slots whose values are compared, by index
     # The slots that are compared through another, which holds the same memory.
     aliases: dict[int, int] = field(default_factory=dict)
@@ -49,20 +51,20 @@ class Plan:
         self.needs_outputs = True
 
 
-_plans = Lessons[Plan]()
+_choices = Lessons[Choice]()
 
 
-def plan_for(site: Site, slots: list[Slot], outputs: list[Tensor], numbers: range) -> Plan:
+def choice_for(site: Site, slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
     """Call this at the forward's exit. ``numbers`` are those of the nodes that it has made."""
     anchored = bytes(map(bool, map(_anchor, slots)))
     forms, is_released = tuple(map(_form, slots)), slots[0].tensor is None
     key = site, forms, anchored, len(outputs), len(numbers), is_released
-    if (plan := _plans.get(key)) is None:
-        _plans.learn(key, plan := _make_plan(slots, outputs, numbers))
-    return plan
+    if (choice := _choices.get(key)) is None:
+        _choices.learn(key, choice := _choose(slots, outputs, numbers))
+    return choice
 
 
-def _make_plan(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Plan:
+def _choose(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
     first = numbers.start
     nodes = {number - first: node for number, node in nodes_behind(outputs, numbers).items()}
     # From the first operator that leaves padding on, any tensor may carry that padding along.
@@ -85,7 +87,7 @@ def _make_plan(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Plan
     newest = max(producers, default=-1)
     stored = [s for s in opaque if s.saver > newest and s.saver + first not in exposed]
     aliases = _aliases_among(compared)
-    return Plan(
+    return Choice(
         frozenset(slot.index for slot in (*compared, *stored) if slot.index not in aliases),
         aliases,
         frozenset(slot.index for slot in stored),
@@ -119,7 +121,10 @@ def _aliases_among(slots: list[Slot]) -> dict[int, int]:
 
 
 def extent_of(tensor: Tensor) -> tuple[int, int] | None:
-    """The address and the size of a plain, contiguous CPU tensor. Elsewhere a sample is free."""
+    """The address and the size of a plain, contiguous CPU tensor.
+
+    On an accelerator a sample is only a view, so taking one twice costs little.
+    """
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
         return None
     try:

@@ -1,7 +1,7 @@
 """Telling padding from a real difference.
 
 Some operators leave rows of their result uninitialised, and later code drops those rows. They
-differ between the passes by right. That the outputs agree does not prove it, because a layer that
+differ between the passes harmlessly. That the outputs agree does not prove it, because a layer that
 starts at zero hides a wrong input too. So the function is run once more, with NaN in the elements
 that differed. Zero times NaN is NaN, so only elements that really are dropped leave no trace.
 """

@@ -63,7 +63,7 @@ class _Batch(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Samples:
-    """Those of one pass, by key."""
+    """The samples of one pass, by key."""
 
     is_exact: bool  # whether they are digests of every element
     on_cpu: dict[int, Sample] = field(default_factory=dict)

@@ -18,7 +18,7 @@ from .._torch.modes import TorchDispatchMode, unobserved
 from .samples import TOLERANCE, as_tensor, compare, digest
 
 _CONTEXT = 3
-# Hooks detach, and autocast caches its casts, so these run a different number of times by right.
+# Hooks detach, and autocast caches its casts, so the passes may differ in how often these run.
 _IGNORED = ("aten.detach.", "aten.alias.", "aten._to_copy.", "prim.")
 
 

@@ -20,7 +20,7 @@ from .._options import Options
 from .._saved.slot import Slot
 from .._torch.devices import autocast_devices
 from .._torch.tensors import version_of
-from .choose import Plan, extent_of
+from .choose import Choice, extent_of
 from .samples import TF32_TOLERANCE, TOLERANCE, Difference, Samples, move_to_cpu
 from .trace import Trace
 
@@ -71,12 +71,12 @@ class Check:
         self.values_count = level in ("default", "exact") and not (accelerator and is_capturing())
         self._may_capture = accelerator is not None
         self.samples = Samples(level == "exact") if self.values_count else None
-        self.plan = _UNPLANNED
+        self.choice = _NOT_CHOSEN
         self.tolerance = _autocast_tolerance(accelerator)
 
     @property
     def needs_outputs(self) -> bool:
-        return self.plan.needs_outputs or (self.samples is not None and self.samples.is_exact)
+        return self.choice.needs_outputs or (self.samples is not None and self.samples.is_exact)
 
     def sample_arguments(self, packed: Mapping[int, Tensor]) -> Sequence[int]:
         """A hook that compresses them changes every later value, by the user's own choice."""
@@ -92,20 +92,20 @@ class Check:
             self.samples.take([(slot.index, slot.tensor)])
             self.samples.join()
 
-    def follow(self, plan: Plan, slots: Sequence[Slot], outputs: Sequence[Tensor]) -> None:
+    def follow(self, choice: Choice, slots: Sequence[Slot], outputs: Sequence[Tensor]) -> None:
         """At the forward's exit. ``sample`` must be called before the outputs can change."""
-        self.plan = plan
+        self.choice = choice
         if self.samples is not None:
             self.samples.take(of_outputs(outputs))
             # Compiled code saves nothing differentiable, but its dtypes still tell its precision.
-            for index in plan.opaque:
+            for index in choice.opaque:
                 self.tolerance = max(self.tolerance, TOLERANCE.get(slots[index].metadata[0], 0.0))
 
     def sample(self, slots: Iterable[Slot]) -> None:
         """Just before these tensors are released."""
         if self.samples is not None:
             # One that was changed in place is an error only if the backward asks for it.
-            compared = self.plan.compared
+            compared = self.choice.compared
             self.samples.take(
                 [
                     (slot.index, slot.tensor)
@@ -119,7 +119,7 @@ class Check:
 
     def takes_samples(self) -> bool:
         """Whether a recompute that ran now would have its values compared."""
-        is_ready = self.samples is not None and self.plan is not _UNPLANNED
+        is_ready = self.samples is not None and self.choice is not _NOT_CHOSEN
         return is_ready and not (self._may_capture and is_capturing())
 
     def blank(self) -> Samples | None:
@@ -134,12 +134,12 @@ class Check:
 
     def sampled_late(self, saved: Mapping[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
         """Those of a recompute's tensors that it must sample when it ends."""
-        found = [(i, saved[i]) for i in self.plan.compared - self.sampled_at_save if i in saved]
+        found = [(i, saved[i]) for i in self.choice.compared - self.sampled_at_save if i in saved]
         then = {} if self.samples is None else self.samples.on_cpu
-        for index, first in self.plan.aliases.items():
+        for index, first in self.choice.aliases.items():
             if index not in saved or first not in then or first in self.sampled_at_save:
                 continue
-            if first in self.plan.compared and (
+            if first in self.choice.compared and (
                 first not in saved or extent_of(saved[index]) != extent_of(saved[first])
             ):
                 then[index] = then[first]
@@ -147,7 +147,7 @@ class Check:
         return found
 
 
-_UNPLANNED = Plan()
+_NOT_CHOSEN = Choice()
 
 
 @dataclass(eq=False)
@@ -224,7 +224,7 @@ class Verdict:
                 "saved-tensor hooks around it lose precision. Its recompute cannot be checked."
             )
             warn_once(site, "lossy hooks", message)
-        elif self.has_outputs and self.may_be_padding and check.plan.has_outputs:
+        elif self.has_outputs and self.may_be_padding and check.choice.has_outputs:
             judged_at_once.learn(site)
             self.warn_of_padding()
         elif check.options.on_mismatch == "warn":

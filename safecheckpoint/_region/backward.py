@@ -82,7 +82,7 @@ class RegionBackward:
         )
 
     def live_slots(self) -> list[Slot]:
-        """Those whose graph nodes still exist and have not run."""
+        """The slots whose graph nodes still exist and have not run."""
         return list(filter(None, map(dereference, self.slots)))
 
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:

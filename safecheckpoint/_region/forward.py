@@ -21,7 +21,7 @@ from .._base.graph import nodes_behind
 from .._base.objects import dereference
 from .._base.tensors import StorageKey, is_capturing, owner_of, storages_of, total_bytes
 from .._call import Call
-from .._check.choose import plan_for
+from .._check.choose import choice_for
 from .._options import Options
 from .._report import WITHIN_BUDGET
 from .._saved import cost, policy
@@ -157,14 +157,14 @@ class Region(RegionBackward):
             outputs = differentiable_outputs(output)
             saved = set(map(id, map(dereference, filter(None, map(_anchor, slots)))))
             obstacle = call.seal(outputs, saved) or (BACKWARD_INSIDE if self.ran_backward else None)
-            plan = plan_for(self.site, slots, outputs, numbers)
-            if plan.has_users_function:
+            choice = choice_for(self.site, slots, outputs, numbers)
+            if choice.has_users_function:
                 _give_weights_back(slots, outputs, numbers)
             call.skips_code = self.context is not None and self._is_awaited()
             if obstacle is not None and not call.skips_code:
                 self._give_up(obstacle, slots)
                 return
-            call.check.follow(plan, slots, outputs)
+            call.check.follow(choice, slots, outputs)
             # The caller may change an output in place and then drop it.
             owners = set(map(id, map(owner_of, outputs)))
             for slot in slots:

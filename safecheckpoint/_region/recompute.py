@@ -45,7 +45,7 @@ class RecomputeContext:
         self.cache = selective_cache(context)
         self._make: Callable[[], Context] = lambda: context
         if isinstance(context, contextlib.ContextDecorator) and hasattr(context, "kwds"):
-            # One from @contextmanager can be entered only once, so each run gets its like.
+            # One from @contextmanager can be entered only once, so it is made anew for each run.
             function, args, kwargs = (vars(context)[name] for name in ("func", "args", "kwds"))
             self._make = functools.partial(contextlib.contextmanager(function), *args, **kwargs)
 
@@ -103,7 +103,9 @@ class _Collector:
         # The slots that are sampled or probed at the moment when they are saved.
         self.looked_at: Container[int] = self.slots if rerun.probe else check.sampled_at_save
         if check.sampled_at_save and not rerun.probe:
-            self.looked_at = check.sampled_at_save & check.plan.compared - check.plan.filled_later
+            self.looked_at = (
+                check.sampled_at_save & check.choice.compared - check.choice.filled_later
+            )
 
     def run(self, context: Context | None) -> None:
         rerun, trace, was_enabled = self.rerun, self.call.check.trace, torch.is_grad_enabled()

@@ -45,7 +45,8 @@ def budget(size: str | float | None = None, *, peak: str | float | None = None) 
         return Budget(parse_size(size))
     assert peak is not None
     limit = parse_peak(peak)
-    key = isinstance(limit, int), limit  # All of the memory equals one byte, as numbers go.
+    # 1.0 is all of the memory and 1 is one byte, yet they would be the same key.
+    key = isinstance(limit, int), limit
     if key not in _by_peak:
         _by_peak.learn(key, PeakBudget(limit))
     return _by_peak[key]

@@ -60,10 +60,13 @@ class Finished(Protocol):
         """Let go of the saved tensors. The backward will recompute them."""
 
     def hold(self) -> None:
-        """Keep the saved tensors for now. ``thin`` and ``release`` may still be called."""
+        """Keep the saved tensors within a budget. ``thin`` and ``release`` may still follow."""
 
     def thin(self) -> None:
-        """Drop what the survey found to be droppable. The backward will rebuild it."""
+        """Drop what the survey found to be droppable. The backward will rebuild it.
+
+        It does nothing unless ``survey`` and then ``hold`` have been called.
+        """
 
     def keep(self, reason: str) -> None:
         """Keep the saved tensors for good, and let go of all that a recompute would need."""

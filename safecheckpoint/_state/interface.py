@@ -47,7 +47,7 @@ class State:
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        """Record the state just before the forward: nothing, if there is none of this kind."""
+        """Record the state just before the forward. The result is empty if there is none."""
         raise NotImplementedError
 
     def seal(self, forward: Forward) -> Obstacle | None:

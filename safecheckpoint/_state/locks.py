@@ -5,8 +5,8 @@ runs, the claim covers only what it did change, which is usually one device's ra
 nothing. A recompute waits for the claims of other threads that overlap with its own.
 
 Threads may also wait for each other inside a region, as at a barrier. So a claim is passed over
-once its thread has stood still for a while. The check then has the last word, where torch's
-checkpoint would have gone on in any case.
+once its thread has stood still for a while. If that spoils the recompute, the check says so.
+torch's checkpoint would not have waited at all.
 """
 
 from __future__ import annotations

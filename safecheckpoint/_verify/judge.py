@@ -62,7 +62,7 @@ def _verdict(
     if ours.error is not None and stock.error is not None:
         summary = f"No verdict: the {subject.noun} fails with either checkpoint, and not without."
         return Verification(2, summary, error=ours.error)
-    # To refuse loudly what torch gets wrong in silence is to keep the promise.
+    # A CheckpointError where torch is silently wrong keeps the promise, and is no fault of ours.
     refused = ours.error is not None and "CheckpointError" in ours.error and bool(by_stock)
     if by_ours or (ours.error is not None and not refused):
         return _our_fault(subject, ours, by_ours, stock.error is not None or bool(by_stock))

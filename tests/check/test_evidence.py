@@ -36,7 +36,7 @@ def padded_experts(t):
 
 
 def test_padding_that_nothing_reads_is_one_warning():
-    """Uninitialised rows differ by right, and used to stop the run."""
+    """Uninitialised rows differ harmlessly, and used to stop the run."""
     expected = outcome(lambda ckpt: train(ckpt, padded_rows, steps=3), plain)
     with pytest.warns(CheckpointWarning, match="outputs are the same") as caught:
         assert outcome(lambda ckpt: train(ckpt, padded_rows, steps=3), checkpoint) == expected

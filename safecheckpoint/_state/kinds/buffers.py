@@ -38,7 +38,7 @@ _NO_WINDOW = torch.empty(0, device="cpu"), memoryview(b"")
 
 @dataclass(eq=False)
 class Buffers(State):
-    """Those of one forest."""
+    """The buffers of one forest."""
 
     forest: Forest
     focus: Focus

@@ -61,7 +61,7 @@ class Hooks(State):
         replay.watch(lambda: any(len(table) < size for table, size in today), lambda: None)
 
     def _tables(self) -> list[_Table]:
-        """Those that hold any hook."""
+        """The tables that hold any hook."""
         trees = self.trees
         tensors = [tensor for reference in self.tensors if (tensor := reference()) is not None]
         tensors += [parameter for tree in trees for parameter in tree.parameters]

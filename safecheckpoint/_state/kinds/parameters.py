@@ -41,7 +41,7 @@ _Tests = dict[int, Callable[[], bool] | None]
 
 @dataclass(eq=False)
 class Parameters(State):
-    """Those of one forest."""
+    """The parameters of one forest."""
 
     forest: Forest
     parameters: Sequence[Tensor]  # those in focus; after the forward, those that it used

@@ -3,7 +3,7 @@
 ``preserve_rng_state=False`` does not switch this off. Libraries pass it around dropout, and the
 gradients would be wrong.
 
-A stream other than torch's own may have moved because a loader thread drew from them, and
+A stream other than torch's own may have moved because a loader thread drew from it, and
 rewinding would then make that thread repeat its numbers. So while other threads are alive, it is
 rewound only if the code in reach names it, or once a recompute has shown that it is needed.
 """
@@ -73,7 +73,7 @@ class TorchStreams(State):
     streams: list[Stream]
     states: list[object]  # theirs, before the forward
     drawn: Sequence[bool]  # whether the forward has moved each
-    is_news: bool  # whether the report should name them: torch rewinds them too, unless told not to
+    is_reported: bool  # only where torch's checkpoint would not have rewound them
     obstacle: Obstacle | None = None  # why the accelerator's state could not be read
 
     @property
@@ -105,8 +105,8 @@ class TorchStreams(State):
                 _warn_not_rewound(forward.site)
 
     def seal(self, forward: Forward) -> Obstacle | None:
-        # Knowing that nothing was drawn spares other threads a wait, and else only costs time.
-        if forward.accelerator is None and not self.is_news and not has_other_forwards():
+        # On the CPU, finding out whether it drew is slow, and only spares other threads a wait.
+        if forward.accelerator is None and not self.is_reported and not has_other_forwards():
             return None
         pairs = zip(self.streams, self.states, strict=True)
         self.drawn = [not same_state(stream.read(), state) for stream, state in pairs]
@@ -117,7 +117,7 @@ class TorchStreams(State):
     def rewind(self, replay: Replay) -> None:
         for stream, state, was_drawn in zip(self.streams, self.states, self.drawn, strict=True):
             _rewind(stream, state, was_drawn, replay)
-        if self.is_news and any(self.drawn):
+        if self.is_reported and any(self.drawn):
             replay.note(TORCH)
 
 

@@ -114,7 +114,7 @@ class Forest:
 
     @functools.cached_property
     def module_ids(self) -> set[int]:
-        """Those of the modules that are recorded whole."""
+        """The ids of the modules that are recorded whole."""
         members = chain.from_iterable(tree.members for tree in self.trees)
         return {id(module) for module, names in members if names is None}
 

@@ -32,7 +32,7 @@ _ALL_ATTRIBUTES = {"__dict__", *MODULE_INTERNALS} - {"training"}
 
 
 class Uses(NamedTuple):
-    """Those of one code object, with the functions that are defined in it."""
+    """What one code object names, with the functions that are defined in it."""
 
     globals: tuple[str, ...]  # the globals that it reads
     assigned: frozenset[str]  # the globals and the closure variables that it assigns

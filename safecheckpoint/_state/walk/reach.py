@@ -60,18 +60,18 @@ class FoundForest(NamedTuple):
     frozen: dict[int, list[object]]  # the same, frozen
 
     def trees(self) -> Sequence[Tree]:
-        """Those in focus."""
+        """The trees in focus."""
         trees, numbers = self.forest.trees, self.focus.trees
         return trees if numbers is None else [trees[number] for number in numbers]
 
     def parameters(self) -> Sequence[Tensor]:
-        """Those in focus."""
+        """The parameters in focus."""
         if self.focus.trees is None:
             return self.forest.parameters
         return [parameter for tree in self.trees() for parameter in tree.parameters]
 
     def modules(self) -> Sequence[nn.Module]:
-        """Those in focus."""
+        """The modules in focus."""
         if self.focus.trees is None:
             return self.forest.modules
         return [module for tree in self.trees() for module in tree.modules]

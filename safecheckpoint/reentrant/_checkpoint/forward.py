@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._base.errors import BACKWARD_INSIDE, Obstacle, Site
 from ..._base.tensors import tensors_in
 from ..._call import TOO_MANY_MODULES, Call
-from ..._check.choose import Plan
+from ..._check.choose import Choice
 from ..._options import Options
 from ..._saved.slot import metadata_of
 from ..._state.walk import Reach, TooManyModules
@@ -29,7 +29,7 @@ from .reads import Reads, can_have_gradient, is_differentiable, substituted
 from .stored import tensors_by_place
 
 T = TypeVar("T")
-_ONLY_OUTPUTS = Plan(has_outputs=True)
+_ONLY_OUTPUTS = Choice(has_outputs=True)
 
 
 def run_without_graph(

@@ -90,7 +90,7 @@ def run_here(call: Callable[..., T], *args: object) -> T:
 
 def run_nested(call: Callable[..., T], *args: object) -> T:
     """Make a nested engine call that may lead to many more, on a new thread if need be."""
-    # Hooks that could not be carried over would be lost, so they stay for as long as they can.
+    # A torch that hides its saved-tensor hooks would lose them on a new thread, so it moves late.
     if thread.levels < _LEVELS_A_THREAD and (not _stack_is_half_full() or hooks_are_hidden()):
         return run_here(call, *args)
     depth, chain = thread.depth, thread.chain or Chain()
