@@ -167,6 +167,21 @@ def test_only_what_is_left_alone_sees_both_passes(what, twice, is_child):
     assert net.counted_twice() == twice
 
 
+def test_the_other_attributes_of_a_module_are_still_rewound():
+    """Rewinding them deleted the module's tables of hooks, and the recompute crashed."""
+
+    def program(ckpt):
+        net, x = mlp(dropout=0.5), leaf()
+        for module in net.modules():
+            leave_alone(module, "calls")
+        out = ckpt(net, x)
+        net.eval()
+        out.sum().backward()
+        return x.grad, net
+
+    assert_same(program)
+
+
 def test_the_recompute_sees_todays_value_of_a_plain_objects_attribute():
     class Trainer:
         def block(self, t):

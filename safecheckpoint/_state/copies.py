@@ -20,6 +20,8 @@ from .._base.tensors import is_lent, safely_readable
 from .._torch.tensors import is_shared, set_version, version_of
 from .interface import Forward, Replay
 
+# Where a tensor's values are: its address, its storage's size, its shape and its strides.
+_Place = tuple[int, int, torch.Size, tuple[int, ...]]
 # A CPU tensor's latest copy, by its id. The regions of a step share it while it is accurate.
 _latest: Latest[Copy] = Latest()
 
@@ -35,7 +37,7 @@ class Copy:
     memory: Tensor
     values: bytes | Tensor  # bytes if it is contiguous and on the CPU, and else a clone
     view: memoryview | None  # of its memory, if the values are bytes
-    place: tuple[int, int, torch.Size]  # its address, its storage's size and its shape
+    place: _Place
     version: int
     is_foreign: bool  # whether numpy, a file or another process has a part in its memory
 
@@ -89,7 +91,7 @@ class Copy:
         if self.is_foreign or view is None or _place(data) != self.place:
             if self.is_current() or safely_readable(self.memory) is None:
                 return
-            if data.data_ptr() != self.memory.data_ptr() or data.shape != self.memory.shape:
+            if _place(data) != _place(self.memory):
                 data.data = self.memory
             view = view and memory_of(self.memory)  # Its storage may have been given new memory.
         if isinstance(self.values, Tensor):
@@ -100,8 +102,8 @@ class Copy:
             set_version(self.tensor, self.version)
 
 
-def _place(data: Tensor) -> tuple[int, int, torch.Size]:
-    return data.data_ptr(), data.untyped_storage().nbytes(), data.shape
+def _place(data: Tensor) -> _Place:
+    return data.data_ptr(), data.untyped_storage().nbytes(), data.shape, data.stride()
 
 
 @dataclass(eq=False, slots=True)
@@ -139,6 +141,8 @@ class Values:
         if today is None:
             return
         replay.undo(today.put_back)
+        if today.place[0] != before.place[0] and (left := Copy.of(before.memory)) is not None:
+            replay.undo(left.put_back)  # Its old memory may be another tensor's by now.
         replay.changed(*([self.name] if before.data.is_cpu or before.is_bumped() else []))
         if not (self.is_written and replay.attempt.keeps_writes):
             before.put_back()

@@ -20,9 +20,9 @@ class Block(nn.Sequential):
         return super().forward(t * self.gain)
 
 
-def program_of(use, between=None, steps=3, **options):
+def program_of(use, between=None, steps=3, block=Block, **options):
     def program(ckpt):
-        blocks, gradients = nn.ModuleList(Block() for _ in range(16)), []
+        blocks, gradients = nn.ModuleList(block() for _ in range(16)), []
         for step in range(steps):
             # In a list, the step's number does not tell this call from the last step's.
             h, now = (x := leaf()), [step]
@@ -32,7 +32,7 @@ def program_of(use, between=None, steps=3, **options):
                 between(blocks, step)
             loss_of(h).backward()
             gradients.append(x.grad)
-        return gradients, blocks, [block.calls for block in blocks]
+        return gradients, blocks, [vars(each).get("calls") for each in blocks]
 
     return program
 
@@ -92,6 +92,24 @@ def test_ways_to_use_a_block(use, between):
 )
 def test_a_wrong_guess_of_the_block_costs_no_correctness(use):
     assert_same(program_of(use, steps=4))
+
+
+def test_a_neighbour_that_joins_later_and_writes_through_data():
+    """It bumps no version and has no graph, so its write was not seen, and was made twice."""
+
+    class Averaging(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(8, 8), nn.Tanh())
+            self.register_buffer("mean", torch.zeros(8))
+
+        def forward(self, t):
+            self.mean.data.lerp_(t.detach().mean(0), 0.1)
+            return super().forward(t)
+
+    def use(ckpt, blocks, i, step, t):
+        return with_teacher(ckpt, blocks, i, step, t) if step >= 3 else blocks[i](t)
+
+    assert_same(program_of(use, steps=5, block=Averaging))
 
 
 @pytest.mark.parametrize("level", ["metadata", "none"])

@@ -18,6 +18,7 @@ class Stateful(nn.Module):
         super().__init__()
         self.update = update
         self.register_buffer("level", torch.ones(8))
+        self.register_buffer("spare", torch.zeros(8))
         self.steps, self.history, self.scales = 1, [], {"a": 1.0}
         self.stats = types.SimpleNamespace(calls=1)
         self.carry = (torch.zeros(8), torch.zeros(8))
@@ -29,10 +30,16 @@ class Stateful(nn.Module):
         return out.tanh()
 
 
+def swap_buffers(module, h):
+    module.level.data, module.spare.data = module.spare.data, module.level.data
+    module.level.add_(h.detach().mean(0))
+
+
 UPDATES = {
     "buffer in place": lambda m, h: m.level.add_(h.detach().mean(0)),
     "buffer through data": lambda m, h: m.level.data.mul_(0.5),
     "buffer data assigned": lambda m, h: setattr(m.level, "data", m.level * 0.5),
+    "buffers swapped": swap_buffers,
     "buffer rebound": lambda m, h: setattr(m, "level", m.level + h.mean(0)),
     "counter": lambda m, h: setattr(m, "steps", m.steps + 1),
     "list": lambda m, h: m.history.append(h.detach()),
@@ -48,10 +55,25 @@ def test_state_that_a_module_writes(update):
     def program(ckpt):
         module, x = Stateful(UPDATES[update]), leaf()
         history = module.history
-        ckpt(module, ckpt(module, ckpt(module, x))).sum().backward()
+        ckpt(module, ckpt(module, ckpt(module, ckpt(module, x)))).sum().backward()
         assert module.history is history
         names = ("steps", "history", "scales", "carry", "made")
         return x.grad, module, module.stats.calls, [getattr(module, n, None) for n in names]
+
+    assert_same(program)
+
+
+@pytest.mark.parametrize("calls", [3, 4])
+def test_a_square_buffer_that_is_transposed_in_place(calls):
+    """Only its strides change, and those were not put back."""
+
+    def program(ckpt):
+        module, h = nn.Module(), (x := leaf(8, 8))
+        module.register_buffer("mix", torch.randn(8, 8))
+        for _ in range(calls):
+            h = ckpt(lambda t: (t + module.mix.t_()).sin(), h)
+        h.sum().backward()
+        return x.grad, module
 
     assert_same(program)
 

@@ -78,7 +78,7 @@ class Buffers(State):
         if (shared := cast("_SharedCopies | None", forest.shared.get(Buffers))) is not None:
             shared.doubted.update(forward.used_trees(forest))
         for number in forward.used_trees(forest):
-            start = forest.buffer_starts[number]
+            start, written = forest.buffer_starts[number], []
             for index, (tensor, module, name) in enumerate(forest.trees[number].buffers, start):
                 if index not in self.copies:
                     return _UNEXPECTED
@@ -89,6 +89,10 @@ class Buffers(State):
                 self.used[index] = values = Values(name, copy)
                 if values.seal(forward):
                     forward.wrote(name, module)
+                    written.append(copy)
+            # Out of focus only the versions are watched, and they would miss a block like this.
+            if written and not any(map(Copy.is_bumped, written)):
+                self.focus.give_up()
         return None
 
     def _note_stale(self, shared: _SharedCopies, forward: Forward) -> None:

@@ -214,7 +214,7 @@ class Tree:
             return table, selects
         if selects is None:
             return table, lambda key: key not in _HOOK_KEYS
-        return table, lambda key: selects(key) or key in _TABLE_KEYS
+        return table, lambda key: key in _TABLE_KEYS or (key not in _HOOK_KEYS and selects(key))
 
     def parameters_beside(self, number: int) -> Entries:
         """The parameter table of the module that has this table."""
