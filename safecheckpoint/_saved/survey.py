@@ -47,6 +47,9 @@ from .recipes import RECIPES, VIEWS
 from .slot import Slot
 
 _MOST_STEPS = 8  # for one storage; a longer chain is no longer cheap
+# An operand may have been dropped too. This bounds the steps for a storage and all that it needs,
+# which in a recurrence would reach back to the start, and could double with each turn.
+_MOST_STEPS_IN_ALL = 32
 _USUAL_NUMBERS = 1.0, 1e-5, 1e-6, 1e-12  # for one that the graph does not record
 
 # What the trials of one region have shown, by ``Rebuild.key``: the guess with which it matched,
@@ -82,12 +85,18 @@ def attach_rebuilds(
     key = site, form, weights, layouts, tuple(map(type, nodes.values()))
     if (proofs := _proofs.get(key)) is None:
         _proofs.learn(key, proofs := {})
+    candidates = [
+        group
+        for storage, group in groups.items()
+        if storage not in staying and proofs.get(group[0].index, 0.0) is not None
+    ]
+    steps: dict[Rebuild, int] = {}
     with rebuilding():
-        for storage, group in groups.items():
+        for group in sorted(candidates, key=tracer.written_at):  # Operands are settled first.
             first = group[0]
-            if storage in staying or proofs.get(first.index, 0.0) is None:
-                continue
-            if (rebuild := tracer.rebuild_for(group)) is None:
+            if (rebuild := tracer.rebuild_for(group)) is not None:
+                steps[rebuild] = _steps_in_all(rebuild.step, steps)
+            if rebuild is None or steps[rebuild] > _MOST_STEPS_IN_ALL:
                 proofs.setdefault(first.index, None)  # Later steps need not look again.
                 continue
             if rebuild.key not in proofs:
@@ -98,6 +107,15 @@ def attach_rebuilds(
                 for slot in group:
                     slot.rebuild = rebuild
     return proofs
+
+
+def _steps_in_all(argument: object, known: Mapping[Rebuild, int]) -> int:
+    """How many recipes run to give this argument, if no rebuilt tensor is at hand."""
+    if isinstance(argument, Step):
+        return 1 + sum(_steps_in_all(each, known) for each in argument.arguments)
+    if isinstance(argument, Slot) and argument.rebuild is not None:
+        return known.get(argument.rebuild, 0)
+    return 0
 
 
 def _guesses(modules: Collection[nn.Module]) -> set[float]:
@@ -157,6 +175,11 @@ class _Tracer:
         self._group: Container[Slot] = ()
         self._steps = 0
         self.has_guessed = False
+
+    def written_at(self, group: list[Slot]) -> int:
+        """The number of the node that filled the storage of these slots, or -1."""
+        node = None if group[0].producer is None else self._writer_of(group[0].producer)
+        return -1 if node is None else sequence_number(node)
 
     def rebuild_for(self, group: list[Slot]) -> Rebuild | None:
         """For the slots that share one storage."""

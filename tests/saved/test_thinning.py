@@ -13,6 +13,7 @@ from benchmarks.measure import tensor_memory
 from safecheckpoint import CheckpointError, budget, checkpoint, is_recomputing, report
 from safecheckpoint._base.elements import pick
 from safecheckpoint._check import samples
+from safecheckpoint._saved.rebuild import Rebuild
 from safecheckpoint._torch.operators import SHOWS_PACKED
 
 thins = pytest.mark.skipif(not SHOWS_PACKED, reason="this torch does not show what a node saved")
@@ -284,3 +285,32 @@ def test_the_cheapest_are_released_first(matmuls_first):
             h = checkpoint(block, h, has_matmuls)
     h.sum().backward()
     assert repeated == [False] * 4
+
+
+@thins
+@pytest.mark.parametrize("backward", [once, twice, second_order])
+@pytest.mark.parametrize(
+    ("turns", "turn"),
+    [(200, lambda x, rate: (x * rate).tanh()), (12, lambda x, rate: x + 0.01 * rate * x**2)],
+)
+def test_a_recurrence_is_not_rebuilt_from_its_start(turns, turn, backward, monkeypatch):
+    """A long one used to overflow the stack. In a retained graph each turn doubled the work."""
+
+    def program(ckpt):
+        rates = nn.ParameterList([torch.rand(32)])
+
+        def recurrence(x):
+            for _ in range(turns):
+                x = turn(x, rates[0])
+            return x
+
+        backward(rates, ckpt(recurrence, leaf(32, 32)).sum())
+        return rates
+
+    expected, size = outcome(program, plain), kept_by(program)
+    runs, run = [], Rebuild.run
+    monkeypatch.setattr(Rebuild, "run", lambda *args: runs.append(None) or run(*args))
+    with report() as seen, budget(0.6 * size):
+        assert outcome(program, checkpoint) == expected
+    assert total(seen, "thinned_bytes") > 0 and recomputes(seen) == 0
+    assert len(runs) < 100 * turns
