@@ -262,7 +262,11 @@ def mismatch_error(
     """``same_path`` says that both passes saved tensors of the same number and shapes."""
     fix = "make that change after the backward" if causes else _PASS_IT
     if not (same_path or causes):
-        fix += f". If the passes differ by design (TorchScript, varying shapes), {USE_EXECUTOR}"
+        fix += (
+            f". If the passes differ by design (TorchScript, varying shapes), {USE_EXECUTOR}. "
+            'For another library\'s reentrant checkpoint, safecheckpoint.patch(reentrant="torch") '
+            "leaves the calls to it"
+        )
     details = _FIND_IT if check.trace is None else check.trace.explain(check.tolerance)
     if can_go_on and check.trace is None:
         details += f" {_GO_ON}"

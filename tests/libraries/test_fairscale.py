@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from helpers import Storages, assert_same, leaf, mlp, plain
+from helpers import Storages, assert_same, leaf, mlp, outcome, plain
 from torch import nn
 
 import safecheckpoint
-from safecheckpoint import CheckpointWarning
+from safecheckpoint import CheckpointError, CheckpointWarning
 
 pytestmark = pytest.mark.needs("fairscale")
 
@@ -117,3 +117,30 @@ def test_inside_a_compiled_model(library):
         return x.grad, block
 
     assert_same(program)
+
+
+@pytest.mark.parametrize("way_out", ["detach", "patch"])
+def test_logging_in_one_pass_is_loud_and_its_ways_out_work(way_out, library):
+    """The error used to name only the executor, which fairscale's calls do not use."""
+
+    class Logging(nn.Linear):
+        detaches = False
+
+        def forward(self, t):
+            h = super().forward(t).tanh()
+            if not library.is_recomputing():
+                self.size = (h.detach() if self.detaches else h).norm().item()
+            return h.sin()
+
+    def program(ckpt):
+        block, x = Logging(8, 8), leaf()
+        if ckpt is not plain:
+            library.checkpoint_wrapper(block)
+        block(x).sum().backward()
+        return x.grad, block.weight.grad
+
+    with safecheckpoint.patch(), pytest.raises(CheckpointError, match='reentrant="torch"'):
+        program(None)
+    Logging.detaches = way_out == "detach"
+    with safecheckpoint.patch(**({"reentrant": "torch"} if way_out == "patch" else {})):
+        assert outcome(program, None) == outcome(program, plain)
