@@ -19,7 +19,7 @@ from pathlib import Path
 from .. import _options, _report
 from .._patch import patch
 from .._saved import budget as _budget
-from .run import Settings
+from .run import Settings, written_at
 from .verify import folder as _verify_folder
 
 _MARK = "SAFECHECKPOINT_CHILD_REPORTED"  # the variable that holds the path of the mark
@@ -60,10 +60,11 @@ def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: st
                 child_reported = True
             elif report.rows:
                 Path(mark).touch(exist_ok=False)
-    if not report.rows and (child_reported or not is_main):
+    has_file = is_main and not _is_file_taken(settings)
+    if not report.rows and (child_reported or not has_file):
         return
     rank = os.environ.get("RANK", "")
-    who = f"rank {rank}" if rank.isdigit() else "" if is_main else f"process {os.getpid()}"
+    who = f"rank {rank}" if rank.isdigit() else "" if has_file else f"process {os.getpid()}"
     if settings.report:
         # One write, so that the reports of several ranks do not interleave.
         sys.stderr.write(f"safecheckpoint, {who}:\n{report}\n" if who else f"{report}\n")
@@ -72,3 +73,11 @@ def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: st
         if who:
             path = path.with_name(f"{path.stem}.{who.replace(' ', '')}{path.suffix}")
         path.write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+
+
+def _is_file_taken(settings: Settings) -> bool:
+    """Each program of a shell script counts as main. The first with calls to show gets the file."""
+    path = settings.report_json
+    if path is None or written_at(path) in (None, settings.report_json_written):
+        return False
+    return '"rows": []' not in Path(path).read_text()

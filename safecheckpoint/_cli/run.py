@@ -32,6 +32,8 @@ class Settings:
     report: bool = False
     # The absolute path to write the report to.
     report_json: str | None = None
+    # When that file had last been written before the run, to tell if the run has written it.
+    report_json_written: int | None = None
     # The text for ``budget(size)``.
     budget: str | None = None
     # The text for ``budget(peak=...)``.
@@ -100,6 +102,8 @@ def main(arguments: argparse.Namespace) -> int:
     settings = {
         field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Settings)
     }
+    if arguments.report_json:
+        settings["report_json_written"] = written_at(arguments.report_json)
     environment = program.patched_environment({_VARIABLE: json.dumps(settings)})
     try:
         if os.name == "posix":
@@ -107,6 +111,10 @@ def main(arguments: argparse.Namespace) -> int:
         return subprocess.call(command, env=environment)
     except OSError as error:
         raise program.ProgramError(f"cannot start {command[0]!r}: {error.strerror}") from None
+
+
+def written_at(path: str) -> int | None:
+    return os.stat(path).st_mtime_ns if os.path.isfile(path) else None
 
 
 def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:

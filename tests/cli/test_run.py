@@ -167,6 +167,17 @@ def test_options_reach_the_program_and_the_report_is_written(write, tmp_path):
     assert data["version"] == 1 and data["rows"][0]["calls"] == 1
 
 
+@pytest.mark.slow
+def test_the_programs_of_a_shell_script_do_not_overwrite_each_others_report(write, tmp_path):
+    write("step.py", STEP, "import sys\nfor _ in range(int(sys.argv[1])): updates()")
+    write("seen.json", "the report of an earlier run")
+    script = f'for calls in 0 1 2 0; do "{sys.executable}" step.py $calls; done'
+    python(*RUN, "--report-json", "seen.json", "sh", "-c", script, cwd=tmp_path)
+    paths = sorted(tmp_path.glob("seen*.json"))
+    assert [json.loads(path.read_text())["rows"][0]["calls"] for path in paths] == [1, 2]
+    assert paths[0].name == "seen.json"
+
+
 def test_the_levels_are_the_librarys():
     assert run.LEVELS == _options.LEVELS
 
