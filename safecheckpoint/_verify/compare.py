@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from .records import Kind, Observation, Reading, Recording, Sketch
 from .verification import Difference
 
+STEPS = "steps"  # the name of a difference in the number of steps
+
 _FLOAT32_EPS = 2.0**-23
 # Rounding may cost three tenths of a dtype's digits: 1e-5 in float32, and 3% in bfloat16.
 _DIGITS_KEPT = 0.7
@@ -85,6 +87,15 @@ def compare_repeat(process: str, plain: Recording, again: Recording) -> Comparis
     limit = max(_LARGEST_NOISE, plain.coarsest_eps**_DIGITS_KEPT)
     for truth, repeat in zip(plain.observations, again.observations, strict=False):
         gaps = _gaps(truth, repeat)
+        if truth is plain.observations[0] and not truth.is_step:
+            # No update has been made yet, so the kernels cannot explain other weights.
+            rounding = max(_FLOAT32_EPS, plain.coarsest_eps) ** _DIGITS_KEPT
+            if weights := [
+                _describe(process, truth, reading, repeat.readings[key])
+                for key, reading in truth.readings.items()
+                if reading.kind is Kind.PARAMETER and reading.model and gaps.get(key, 0) > rounding
+            ]:
+                return Comparison(weights)
         # A stream that differs alone is drawn from by something that the training does not use.
         ignored = {Kind.STREAM}
         if _largest(truth, gaps, Kind.GRADIENT):
@@ -156,4 +167,4 @@ def _other_length(process: str, plain: Recording, other: Recording) -> Iterator[
     expected, got = (sum(seen.is_step for seen in run.observations) for run in (plain, other))
     if got != expected:
         text = f"the program made {got} steps, and should have made {expected}"
-        yield Difference("steps", Kind.RESULT.value, None, process, "the end", False, None, text)
+        yield Difference(STEPS, Kind.RESULT.value, None, process, "the end", False, None, text)

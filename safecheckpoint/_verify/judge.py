@@ -8,18 +8,18 @@ program itself may not give the same result twice.
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from .compare import Comparison, compare, compare_repeat
+from . import no_verdict
+from .compare import STEPS, Comparison, compare, compare_repeat
 from .records import Kind, Recording, Run, Way
 from .verification import Difference, Verification
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|can(?:no|')t allocate|bad_alloc|SIGKILL|\bKilled\b",
-    re.IGNORECASE,
-)
+if TYPE_CHECKING:
+    from .._report import RowData
+
 _SHOWN_SITES = 4
 
 
@@ -36,23 +36,37 @@ class Subject:
 
 
 def judge(subject: Subject) -> Verification:
-    plain = subject.run(Way.PLAIN)
+    noun, plain = subject.noun, subject.run(Way.PLAIN)
     if plain.error is not None:
-        return _plain_failed(subject, plain.error)
+        return no_verdict.plain_failed(noun, plain.error)
     ours = subject.run(Way.OURS)
     # Our run decides this, because the plain run does not see the calls in compiled code.
-    if ours.error is None and (problem := _nothing_to_compare(subject, ours)) is not None:
+    if ours.error is None and (problem := no_verdict.nothing_to_compare(noun, ours)) is not None:
         return problem
     stock = subject.run(Way.TORCH)
+    if (problem := no_verdict.crowded(noun, plain, ours, stock)) is not None:
+        return problem
 
     again = None
     if not all(_is_identical(plain, run) for run in (ours, stock)):
         again = subject.run(Way.PLAIN)
-        if (problem := _not_repeatable(subject, plain, again)) is not None:
+        differences = _compare_repeat(plain, again).differences
+        if (problem := no_verdict.not_repeatable(noun, again, differences)) is not None:
             return problem
     by_ours, by_stock = _compare(plain, ours, again), _compare(plain, stock, again)
     verification = _verdict(subject, ours, stock, by_ours.differences, by_stock.differences)
     notes = _notes(plain, again, ours, max(by_ours.tolerated, by_stock.tolerated))
+    if verification.exit_code == 0:
+        untested = _never_recomputed(ours)
+        if len(untested) == len(set(map(_site, ours.rows))):
+            return no_verdict.never_recomputed(noun, untested[:_SHOWN_SITES])
+        if (problem := no_verdict.never_finite(noun, plain)) is not None:
+            return problem
+        notes += [
+            f"no backward went through {site}, so the verdict does not cover it. If it is trained "
+            "later, verify more steps."
+            for site in untested
+        ]
     return replace(verification, notes=[*verification.notes, *notes])
 
 
@@ -107,65 +121,6 @@ def _our_fault(
     )
 
 
-# ---------------------------------------------------------------- reasons for no verdict
-
-
-def _plain_failed(subject: Subject, error: str) -> Verification:
-    if _OUT_OF_MEMORY.search(error):
-        return Verification(
-            2,
-            f"No verdict: with checkpointing off, the {subject.noun} seems not to fit in memory.",
-            cause="that run keeps every activation, which is what checkpointing saves you from.",
-            advice="verify with a smaller batch or a shorter sequence. The faults do not depend on "
-            "the size.",
-            error=error,
-        )
-    summary = f"No verdict: the {subject.noun} failed, with checkpointing off."
-    return Verification(2, summary, error=error)
-
-
-def _nothing_to_compare(subject: Subject, ours: Run) -> Verification | None:
-    if not ours.rows:
-        return Verification(
-            2,
-            f"No verdict: the {subject.noun} made no checkpointed call with gradients enabled.",
-            advice="switch checkpointing on, as by gradient_checkpointing_enable(), and put the "
-            "model in training mode. If it starts only later in the run, verify more steps.",
-        )
-    if not any(recording.ran_backward for recording in ours.recordings.values()):
-        return Verification(
-            2,
-            f"No verdict: the {subject.noun} ran no backward, so nothing was recomputed.",
-            advice="call backward() on the loss.",
-        )
-    observations = [seen for each in ours.recordings.values() for seen in each.observations]
-    kinds = {reading.kind for seen in observations for reading in seen.readings.values()}
-    if kinds.isdisjoint({Kind.GRADIENT, Kind.RESULT}):
-        return Verification(
-            2,
-            f"No verdict: no gradient of the {subject.noun} could be found to compare.",
-            advice="keep the model, or the tensors that are trained, in a variable until the "
-            "backward has ended.",
-        )
-    return None
-
-
-def _not_repeatable(subject: Subject, plain: Run, again: Run) -> Verification | None:
-    side_effect = "something that an earlier run left behind, such as a file or a lazy module"
-    if again.error is not None:
-        summary = f"No verdict: the {subject.noun} failed when it was run again."
-        return Verification(2, summary, cause=f"{side_effect}.", error=again.error)
-    if not (differences := _compare_repeat(plain, again).differences):
-        return None
-    return Verification(
-        2,
-        f"No verdict: the {subject.noun} differs from itself when run twice, checkpointing off.",
-        differences,
-        cause=f"a seed from the clock or the system, data that moves on, or {side_effect}.",
-        advice="give it fixed seeds, the same data and a fresh start each time.",
-    )
-
-
 # ---------------------------------------------------------------- comparing whole runs
 
 
@@ -212,16 +167,25 @@ def _merged(parts: list[Comparison]) -> Comparison:
 def _suspects(run: Run) -> list[str]:
     """The call sites at which we had to step in, or else all of them."""
     rows = [row for row in run.rows if row["rewound"] or row["kept_because"]] or run.rows
-    sites = dict.fromkeys(f"{row['name']} at {_short(row['file'])}:{row['line']}" for row in rows)
-    return list(sites)[:_SHOWN_SITES]
+    return list(dict.fromkeys(map(_site, rows)))[:_SHOWN_SITES]
 
 
-def _short(file: str) -> str:
-    return file.removeprefix(os.path.join(os.getcwd(), ""))
+def _never_recomputed(run: Run) -> list[str]:
+    """The call sites whose activations were released, and that no process asked for again."""
+    released = dict.fromkeys(_site(row) for row in run.rows if row["released_bytes"])
+    recomputed = {_site(row) for row in run.rows if row["recomputed"]}
+    return [site for site in released if site not in recomputed]
+
+
+def _site(row: RowData) -> str:
+    file = row["file"].removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{row['name']} at {file}:{row['line']}"
 
 
 def _cause(ours: Run, differences: list[Difference]) -> str | None:
     """Explain torch's differences by their kinds, and by what we did to avoid them."""
+    if differences and all(difference.name == STEPS for difference in differences):
+        return "the program may have caught an error from torch's checkpoint, and ended early."
     kinds = {difference.kind for difference in differences if not difference.missing}
     rewound = list(dict.fromkeys(name for row in ours.rows for name in row["rewound"]))
     kept = [reason for row in ours.rows for reason in row["kept_because"]]
@@ -249,7 +213,10 @@ def _cause(ours: Run, differences: list[Difference]) -> str | None:
     if not causes and kept:
         causes.append(f"the function cannot be run a second time, because {kept[0]}")
     if not causes and differences:
-        causes.append("torch's recompute does not repeat the forward; what changed is not known")
+        causes.append(
+            "not known. torch's recompute may not repeat the forward, or use_reentrant=True may "
+            "lose a part of a gradient, as it does if no tensor argument requires grad"
+        )
     return "; and ".join(causes) + "." if causes else None
 
 
@@ -257,8 +224,8 @@ def _notes(plain: Run, again: Run | None, ours: Run, tolerated: float) -> list[s
     notes = []
     if noise := again and _compare_repeat(plain, again).tolerated:
         notes.append(
-            f"some kernels are not deterministic. Two plain runs differ by {noise:.1e}, relative "
-            "to the values, and the other runs were judged against that."
+            f"two plain runs differ by {noise:.1e}, relative to the values, as when kernels are "
+            "not deterministic. The other runs were judged against that."
         )
     elif tolerated:
         notes.append(

@@ -105,7 +105,10 @@ class Recorder:
             self._observe("the first backward", False, results)
 
     @never_compiled
-    def _after_optimizer_step(self, *_: object) -> None:
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
+        # After an overflow GradScaler skips the step. A fused optimizer is told to skip it itself.
+        if getattr(optimizer, "found_inf", None):
+            return
         if current_backward_id() != -1:  # Each parameter has an optimizer, which a hook steps.
             self._stepped_in_backward = True
         elif self._backwards:  # Else this is a second optimizer, or a wrapper around the first.

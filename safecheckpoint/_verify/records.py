@@ -39,6 +39,8 @@ class Sketch:
     values: Sequence[float] = ()
     # The spacing of the dtype's numbers around 1. It is 0 for values that are never rounded.
     eps: float = 0.0
+    # False if an element is infinite or NaN. Those are only counted, so they hide a difference.
+    is_finite: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +85,8 @@ class Recording:
     coarsest_eps: float = 0.0
     # How many tensors had no values that could be read, such as those on the meta device.
     unreadable: int = 0
+    # Whether another process trained at the same time, with the same rank or with none.
+    has_twin: bool = False
     # The releases and the device, for a bug report.
     environment: str = ""
 

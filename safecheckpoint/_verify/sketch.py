@@ -47,7 +47,7 @@ def sketch_of(tensor: Tensor) -> Sketch | None:
     if not_finite:
         form += f" with {not_finite} elements that are not finite"
     eps = torch.finfo(dense.dtype).eps if dense.is_floating_point() else 0.0
-    return Sketch(form, array("d", sums.tolist()), eps)
+    return Sketch(form, array("d", sums.tolist()), eps, is_finite=not not_finite)
 
 
 def _project(chunk: Tensor, index: int) -> Tensor:

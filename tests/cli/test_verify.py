@@ -190,3 +190,23 @@ def test_no_verdict_if_the_model_is_gone_before_the_backward(write, verify):
     """With nothing to compare, nothing differed, and that passed for agreement."""
     data, _ = verify(write("train.py", MODEL, "Net(nn.LayerNorm)(batch()).backward()"))
     assert data["exit_code"] == 2 and "no gradient" in data["summary"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "exit_code"), [(1, 1), (2, 2)])
+def test_processes_that_train_at_once_need_ranks(workers, exit_code, write, verify):
+    """They were matched by their order of arrival, so the verdict was a matter of chance."""
+    sweep = f"""
+        import multiprocessing, time
+
+        def train(seed):
+            torch.manual_seed(seed)
+            net = Net(nn.BatchNorm1d)
+            time.sleep(seed)
+            while True:
+                net(batch()).backward()
+
+        multiprocessing.get_context("fork").Pool({workers}).map(train, range({workers}), 1)
+    """
+    data, _ = verify(write("train.py", MODEL, sweep))
+    assert data["exit_code"] == exit_code and ("no ranks" in data["summary"]) == (workers > 1)

@@ -1,5 +1,6 @@
 """safecheckpoint.verify gives each verdict on the right evidence, and leaves no trace."""
 
+import contextlib
 import copy
 import json
 import os
@@ -289,3 +290,77 @@ def test_a_buffer_that_the_step_ties_to_its_graph():
 
     assert verify(step)
     assert net.total == 0 and not net.total.requires_grad
+
+
+@pytest.mark.parametrize("critic_is_checkpointed", [False, True])
+def test_a_call_that_no_backward_went_through_proves_nothing(critic_is_checkpointed):
+    """The critic's steps of a GAN used to clear a generator that torch gets wrong."""
+    generator, critic = normed().block, mlp()
+
+    def step():
+        fake = checkpoint(generator, leaf()).detach()
+        call = torchs_checkpoint if critic_is_checkpointed else lambda f, x, **_: f(x)
+        call(critic, fake, use_reentrant=False).sum().backward()
+
+    result = verify(step)
+    if critic_is_checkpointed:
+        assert result and len(result.notes) == 1 and "does not cover it" in result.notes[0]
+    else:
+        assert result.exit_code == 2 and "more steps" in result.advice
+
+
+def bound_late(layers, h):
+    for layer in layers:
+        h = checkpoint(lambda t: layer(t).tanh(), h)
+    return h.sum()
+
+
+def test_gradients_that_are_not_finite_prove_nothing():
+    """They used to pass for agreement."""
+    layers = [nn.Linear(8, 8) for _ in range(2)]
+    result = verify(lambda: (bound_late(layers, leaf()) * torch.nan).backward())
+    assert result.exit_code == 2 and "not finite" in result.summary
+
+
+def test_steps_that_a_fused_optimizer_skips_do_not_count():
+    """They used to use up all the steps of a run before one gradient was finite."""
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+    optimizer, scaler = torch.optim.AdamW(layers.parameters(), fused=True), torch.GradScaler("cpu")
+
+    def step():
+        for factor in (torch.nan, torch.nan, 1.0):
+            optimizer.zero_grad()
+            scaler.scale(bound_late(layers, leaf()) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    result = verify(step)
+    assert result.exit_code == 1 and result.differences[0].moment == "step 1"
+
+
+def test_resuming_from_an_earlier_run_is_not_taken_for_noise(tmp_path):
+    """Ten times that drift used to be allowed, which hid real faults."""
+    net, saved = mlp(), tmp_path / "last.pt"
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-4)
+    torch.save(net.state_dict(), saved)
+
+    def step():
+        net.load_state_dict(torch.load(saved))
+        checkpoint(net, leaf()).sum().backward()
+        optimizer.step()
+        torch.save(net.state_dict(), saved)
+
+    result = verify(step)
+    assert result.exit_code == 2 and "left behind" in result.cause
+
+
+def test_an_error_that_the_step_catches_is_not_blamed_on_its_buffers():
+    net = normed()
+
+    def step():
+        x = leaf()
+        with contextlib.suppress(RuntimeError):
+            torch.autograd.grad(checkpoint(net.block, x, use_reentrant=True).sum(), x)
+
+    result = verify(step)
+    assert result.exit_code == 1 and "caught an error" in result.cause

@@ -5,6 +5,7 @@ output            all that the program prints
 ID.group          locked while any Python process of that process group lives
 NAME.recording    what one process has observed so far, as one pickle after another
 N.step            some process has finished step N
+NAME.held         locked while the first process that wanted that name lives
 NAME.stopped      that process has made all its steps, and will make no more
 NAME.ended        it has also cleaned up, and may be killed
 """

@@ -8,6 +8,8 @@ temporary files, and then waits to be killed together with its launcher.
 from __future__ import annotations
 
 import atexit
+import fcntl
+import itertools
 import multiprocessing
 import os
 import random
@@ -24,6 +26,7 @@ from ..._verify.recorder import Recorder
 from .folder import VARIABLE, Folder
 
 _WAIT_FOR_RANKS_SECONDS = 60
+_WAIT_FOR_TWIN_SECONDS = 5
 _WAIT_FOR_EXIT_HANDLERS_SECONDS = 5
 _WAIT_TO_BE_KILLED_SECONDS = 120
 
@@ -46,6 +49,11 @@ def _seed(seed: int) -> None:
     """Ranks get different seeds, as they would by chance. The program's own seeds come later."""
     torch.manual_seed(seed)
     random.seed(seed)
+    # Python gives each forked child a new seed from the system.
+    forks = itertools.count()
+    os.register_at_fork(
+        after_in_parent=forks.__next__, after_in_child=lambda: random.seed(f"{seed} {next(forks)}")
+    )
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
         # This is where default_rng() gets a seed when it is given none.
@@ -68,7 +76,16 @@ class _Watcher:
             rank = dist.get_rank() if _is_distributed() else os.environ.get("RANK", "")
             wanted = f"rank {rank}" if str(rank).isdigit() else "process"
             self._names[os.getpid()] = self._folder.claim(wanted)
+            self._look_for_twin(wanted)
         return self._names[os.getpid()]
+
+    def _look_for_twin(self, wanted: str) -> None:
+        """Processes are numbered as they arrive. If they run at once, that order is chance."""
+        lock = os.open(self._folder.path / f"{wanted}.held", os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It is held until this process ends.
+        except BlockingIOError:
+            self.recorder.recording.has_twin = True
 
     def _after_observation(self) -> None:
         self._folder.hand_over(self._name(), self.recorder.recording)
@@ -80,7 +97,7 @@ class _Watcher:
     def _stop(self) -> None:
         folder, name = self._folder, self._name()
         folder.mark(name, "stopped")
-        self._wait_for_other_ranks()
+        self._wait_for_others()
         # An exit handler may wait for a thread or a child that never ends.
         threading.Timer(_WAIT_FOR_EXIT_HANDLERS_SECONDS, folder.mark, (name, "ended")).start()
         atexit.unregister(self.at_exit)
@@ -91,12 +108,15 @@ class _Watcher:
         finally:  # Not even a signal handler's exception may lead back into the program.
             os._exit(0)
 
-    def _wait_for_other_ranks(self) -> None:
-        """They may be slower, and may still need this one's end of a connection."""
+    def _wait_for_others(self) -> None:
+        """Other ranks may be slower, and may still need this one's end of a connection."""
         world = dist.get_world_size() if _is_distributed() else 1
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-        deadline = time.monotonic() + _WAIT_FOR_RANKS_SECONDS
-        while len(self._folder.marked("stopped")) < ranks and time.monotonic() < deadline:
+        expected, seconds = int(os.environ.get("LOCAL_WORLD_SIZE", world)), _WAIT_FOR_RANKS_SECONDS
+        # A worker with no rank may have a slower twin, which must get the time to show itself.
+        if multiprocessing.parent_process() is not None and not self._name().startswith("rank"):
+            expected, seconds = 2, _WAIT_FOR_TWIN_SECONDS
+        deadline = time.monotonic() + seconds
+        while len(self._folder.marked("stopped")) < expected and time.monotonic() < deadline:
             time.sleep(0.05)
 
 

@@ -1,0 +1,110 @@
+"""The reasons for which runs prove nothing, each with what the user can do about it.
+
+Runs that agree are evidence only if a fault would have shown in them. ``noun`` is how a message
+refers to what was run: "program" or "step".
+"""
+
+from __future__ import annotations
+
+import re
+
+from .records import Kind, Run
+from .verification import Difference, Verification
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|can(?:no|')t allocate|bad_alloc|SIGKILL|\bKilled\b",
+    re.IGNORECASE,
+)
+
+
+def plain_failed(noun: str, error: str) -> Verification:
+    if _OUT_OF_MEMORY.search(error):
+        return Verification(
+            2,
+            f"No verdict: with checkpointing off, the {noun} seems not to fit in memory.",
+            cause="that run keeps every activation, which is what checkpointing saves you from.",
+            advice="verify with a smaller batch or a shorter sequence. The faults do not depend on "
+            "the size.",
+            error=error,
+        )
+    summary = f"No verdict: the {noun} failed, with checkpointing off."
+    return Verification(2, summary, error=error)
+
+
+def nothing_to_compare(noun: str, ours: Run) -> Verification | None:
+    if not ours.rows:
+        return Verification(
+            2,
+            f"No verdict: the {noun} made no checkpointed call with gradients enabled.",
+            advice="switch checkpointing on, as by gradient_checkpointing_enable(), and put the "
+            "model in training mode. If it starts only later in the run, verify more steps.",
+        )
+    if not any(recording.ran_backward for recording in ours.recordings.values()):
+        return Verification(
+            2,
+            f"No verdict: the {noun} ran no backward, so nothing was recomputed.",
+            advice="call backward() on the loss.",
+        )
+    observations = [seen for each in ours.recordings.values() for seen in each.observations]
+    kinds = {reading.kind for seen in observations for reading in seen.readings.values()}
+    if kinds.isdisjoint({Kind.GRADIENT, Kind.RESULT}):
+        return Verification(
+            2,
+            f"No verdict: no gradient of the {noun} could be found to compare.",
+            advice="keep the model, or the tensors that are trained, in a variable until the "
+            "backward has ended.",
+        )
+    return None
+
+
+def not_repeatable(noun: str, again: Run, differences: list[Difference]) -> Verification | None:
+    side_effect = "something that an earlier run left behind, such as a file or a lazy module"
+    if again.error is not None:
+        summary = f"No verdict: the {noun} failed when it was run again."
+        return Verification(2, summary, cause=f"{side_effect}.", error=again.error)
+    if not differences:
+        return None
+    return Verification(
+        2,
+        f"No verdict: the {noun} differs from itself when run twice, checkpointing off.",
+        differences,
+        cause=f"a seed from the clock or the system, data that moves on, or {side_effect}.",
+        advice="give it fixed seeds, the same data and a fresh start each time.",
+    )
+
+
+def crowded(noun: str, *runs: Run) -> Verification | None:
+    if not any(each.has_twin for run in runs for each in run.recordings.values()):
+        return None
+    return Verification(
+        2,
+        f"No verdict: several processes of the {noun} train at once, and have no ranks.",
+        cause="without a rank, a process cannot be matched with itself in another run.",
+        advice="verify one of the trainings, such as one trial of a sweep.",
+    )
+
+
+def never_recomputed(noun: str, sites: list[str]) -> Verification:
+    return Verification(
+        2,
+        f"No verdict: no backward of the {noun} went through a checkpointed call.",
+        call_sites=sites,
+        advice="verify more steps, so that one of them trains the checkpointed part.",
+    )
+
+
+def never_finite(noun: str, plain: Run) -> Verification | None:
+    """Gradients that have overflowed in every run look alike, whether they are right or not."""
+    moments = [
+        [r.sketch for r in seen.readings.values() if r.kind is Kind.GRADIENT and r.sketch]
+        for recording in plain.recordings.values()
+        for seen in recording.observations
+    ]
+    finite = [all(sketch.is_finite for sketch in gradients) for gradients in moments if gradients]
+    if any(finite) or not finite:
+        return None
+    return Verification(
+        2,
+        f"No verdict: the gradients of the {noun} are not finite, even with checkpointing off.",
+        advice="under a GradScaler, start from a lower scale. Else cure the overflow or NaN first.",
+    )
