@@ -14,6 +14,12 @@ to_device, to_cpu = movers()
 to_device(torch.ones(1))  # starting CUDA can take longer than the watchdog allows
 faulthandler.dump_traceback_later(10, exit=True)
 lock = threading.Lock()
+sibling_started = threading.Event()
+
+
+def stay_busy(_gradient):
+    # Nested work that ends before the waiting thread looks for more would hide the fault.
+    sibling_started.wait(timeout=1)
 
 
 class Locked(torch.autograd.Function):
@@ -23,9 +29,13 @@ class Locked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
+        if lock.locked():
+            sibling_started.set()
         with lock, torch.enable_grad():
             x = torch.ones(1, requires_grad=True)
-            to_cpu(to_device(x) * 3).backward(gradient)
+            on_device = to_device(x) * 3
+            on_device.register_hook(stay_busy)
+            to_cpu(on_device).backward(gradient)
         return x.grad
 
 
