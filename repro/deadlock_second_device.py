@@ -6,6 +6,7 @@ It is what remains of https://github.com/pytorch/pytorch/issues/18566
 
 import faulthandler
 import threading
+import time
 
 import torch
 from second_device import movers
@@ -14,12 +15,11 @@ to_device, to_cpu = movers()
 to_device(torch.ones(1))  # starting CUDA can take longer than the watchdog allows
 faulthandler.dump_traceback_later(10, exit=True)
 lock = threading.Lock()
-sibling_started = threading.Event()
 
 
 def stay_busy(_gradient):
     # Nested work that ends before the waiting thread looks for more would hide the fault.
-    sibling_started.wait(timeout=1)
+    time.sleep(1)
 
 
 class Locked(torch.autograd.Function):
@@ -29,8 +29,6 @@ class Locked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        if lock.locked():
-            sibling_started.set()
         with lock, torch.enable_grad():
             x = torch.ones(1, requires_grad=True)
             on_device = to_device(x) * 3
