@@ -140,7 +140,7 @@ def _step(length: int) -> int:
     return step
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _reader(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> _Reader:
     length = shape.numel()
     if dtype not in _READ_FROM_STORAGE or not length:

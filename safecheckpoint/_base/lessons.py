@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 
 T = TypeVar("T")
 
-_MOST = 4096
+_MOST = 8192  # the total size of one table's facts
 
 
 class Lessons(dict[Hashable, T], Generic[T]):
@@ -19,10 +19,14 @@ class Lessons(dict[Hashable, T], Generic[T]):
     def __init__(self) -> None:
         super().__init__()
         self.instances.append(self)  # type: ignore[arg-type]
+        self._size = 0
 
-    def learn(self, key: Hashable, value: T = None) -> None:  # type: ignore[assignment]
-        if len(self) >= _MOST:
-            self.clear()
+    def learn(self, key: Hashable, value: T = None, size: int = 1) -> None:  # type: ignore[assignment]
+        """``size`` is for a fact that grows with a region, and counts its saved tensors."""
+        if key not in self:
+            if self._size + size > _MOST:
+                self.clear()
+            self._size = self._size + size if self else size
         self[key] = value
 
 

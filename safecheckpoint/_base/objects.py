@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING
 
-_MOST_REFERENTS = 512
+_MOST_REFERENTS = 128
 
 if TYPE_CHECKING:
     from builtins import isinstance as is_a

@@ -1,6 +1,5 @@
 """Do the forward and the recompute agree? This is the net under every cause that nobody listed.
 
-``choose.py`` decides what to compare, ``samples.py`` holds a few values of each, and ``verdict.py``
-compares them. ``deferred.py`` makes that wait for the end of the backward on an accelerator.
-``probe.py`` tells uninitialised padding from a real difference, and ``trace.py`` is ``debug=True``.
+``choose.py`` decides what to compare, and ``check.py`` takes the forward's samples. ``verdict.py``
+compares the passes, and ``messages.py`` explains a difference. ``trace.py`` is ``debug=True``.
 """

@@ -3,8 +3,12 @@
 A differentiable tensor is compared, and so is any tensor that a built-in operator saved as its
 input. The others are *opaque*: an LSTM's workspace and other scratch differ harmlessly. But a mask
 or noise that differs also changes what is computed from it, so an opaque tensor is covered if a
-compared one lies between it and the outputs. Where none does, the recompute runs to the end and the
-outputs are compared.
+compared one lies between it and the outputs.
+
+Where none does, it depends on who saved it. What a built-in operator saves follows from its inputs,
+or can be compared itself. Of other code nothing is known, so the recompute runs to the end and the
+outputs are compared. That is avoided wherever it can be, because the code after the last save,
+such as a forward hook, runs only once under torch's checkpoint.
 
 The choice is read off the graph, never off values. So it needs no synchronisation, and every rank
 of a distributed job stops at the same operator. Graphs of the same form share it.
@@ -25,9 +29,10 @@ from .._base.errors import Site
 from .._base.graph import nodes_behind
 from .._base.lessons import Lessons
 from .._saved.slot import Slot
-from .._torch.nodes import inputs_saved, is_users_function, leaves_padding
+from .._torch.engine import PythonNode
+from .._torch.nodes import fills_its_saves, inputs_saved, is_understood, is_users_function
 
-_form = attrgetter("index", "saver", "producer")
+_form = attrgetter("index", "saver", "producer", "operator")
 _anchor = attrgetter("anchor")
 
 
@@ -40,15 +45,12 @@ class Choice:
     aliases: dict[int, int] = field(default_factory=dict)
     # The compared slots that may not have their values yet at the moment when they are saved.
     filled_later: frozenset[int] = frozenset()
+    # Those that lead to no output, such as a stored loss's. The outputs say nothing about them.
+    aside: frozenset[int] = frozenset()
     opaque: Sequence[int] = ()  # the position of one opaque slot of each dtype, among the live ones
     needs_outputs: bool = True  # whether the recompute must run to the end
-    has_users_function: bool = False  # whether a hand-written backward has saved anything
-    has_outputs: bool = False  # whether the region returns anything differentiable
-
-    def excuse(self, indices: set[int]) -> None:
-        """These were found to hold padding. From now on the outputs are compared in their place."""
-        self.compared -= indices
-        self.needs_outputs = True
+    has_users_function: bool = False  # whether the graph has a hand-written backward
+    ends_in_python: bool = False  # whether a Function of any kind made the last save
 
 
 _choices = Lessons[Choice]()
@@ -57,44 +59,44 @@ _choices = Lessons[Choice]()
 def choice_for(site: Site, slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
     """Call this at the forward's exit. ``numbers`` are those of the nodes that it has made."""
     anchored = bytes(map(bool, map(_anchor, slots)))
-    forms, is_released = tuple(map(_form, slots)), slots[0].tensor is None
-    key = site, forms, anchored, len(outputs), len(numbers), is_released
+    ends = tuple([type(output.grad_fn) for output in outputs])
+    # Only a hash is kept, because a recurrence has another long form for each of its lengths.
+    form = hash((tuple(map(_form, slots)), anchored, ends))
+    key = site, form, len(numbers), slots[0].tensor is None
     if (choice := _choices.get(key)) is None:
-        _choices.learn(key, choice := _choose(slots, outputs, numbers))
+        _choices.learn(key, choice := _choose(slots, outputs, numbers), len(slots))
     return choice
 
 
 def _choose(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
-    first = numbers.start
+    first, last_saver = numbers.start, slots[-1].saver
     nodes = {number - first: node for number, node in nodes_behind(outputs, numbers).items()}
-    # From the first operator that leaves padding on, any tensor may carry that padding along.
-    padded = min((number for number, node in nodes.items() if leaves_padding(node)), default=None)
     inputs = _inputs_among(slots, nodes)
     compared: list[Slot] = []
     opaque: list[Slot] = []
     for slot in slots:
-        if slot.anchor is None and (padded is None or slot.saver <= padded):
+        if slot.anchor is None:
             is_opaque = slot.producer is None and slot.index not in inputs
             (opaque if is_opaque else compared).append(slot)
     producers = {slot.producer for slot in compared if slot.producer is not None}
     exposed = nodes_behind(outputs, numbers, {first + producer for producer in producers})
-    # RReLU fills its noise after saving it, so stopping at the last node could leave garbage.
-    needs_outputs = padded is not None or any(
-        slot.saver + first in exposed or slot.saver == slots[-1].saver for slot in opaque
-    )
+    uncovered = [slot for slot in opaque if slot.saver + first in exposed]
+    aliases = _aliases_among(compared)
+    compared += [slot for slot in uncovered if fills_its_saves(nodes[slot.saver])]
     # A result that the function stores, and does not return, is followed by nothing that is
     # compared. So what its last nodes saved is compared itself.
     newest = max(producers, default=-1)
-    stored = [s for s in opaque if s.saver > newest and s.saver + first not in exposed]
-    aliases = _aliases_among(compared)
+    stored = [slot for slot in opaque if slot.saver > newest and slot.saver not in nodes]
+    compared += stored
     return Choice(
-        frozenset(slot.index for slot in (*compared, *stored) if slot.index not in aliases),
+        frozenset(slot.index for slot in compared if slot.index not in aliases),
         aliases,
         frozenset(slot.index for slot in stored),
+        frozenset(slot.index for slot in compared if slot.saver not in nodes),
         [slots.index(slot) for slot in {slot.metadata[0]: slot for slot in opaque}.values()],
-        needs_outputs,
-        any(is_users_function(nodes.get(slot.saver)) for slot in slots),
-        bool(outputs),
+        not all(is_understood(nodes[slot.saver]) for slot in uncovered),
+        any(map(is_users_function, nodes.values())),
+        isinstance(nodes.get(last_saver), PythonNode),
     )
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .._base.elements import pick
 from .._base.errors import user_line
+from .._base.samples import TOLERANCE, as_tensor, compare, digest
 from .._torch.modes import TorchDispatchMode, unobserved
-from .samples import TOLERANCE, as_tensor, compare, digest
 
 _CONTEXT = 3
 # Hooks detach, and autocast caches its casts, so the passes may differ in how often these run.

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from .._base.deferred import clean_up_at_end
 from .._base.errors import CheckpointError, Site
 from .._base.objects import dereference
 from .._call import Call
-from .._check.deferred import clean_up_at_end
 from .._saved.slot import Slot, describe
 from .._torch.compiler import never_compiled
 from .._torch.engine import PythonNode, current_backward_id, current_node, is_inside_grad_call

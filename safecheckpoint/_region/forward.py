@@ -29,6 +29,7 @@ from .._saved.slot import Slot, release
 from .._saved.survey import attach_rebuilds
 from .._state import is_recomputing
 from .._torch.compiler import never_compiled
+from .._torch.devices import StreamLog
 from .._torch.distributed import is_distributed
 from .._torch.engine import next_sequence_number
 from .._torch.hooks import HOOKS_REFUSED, pop_hooks, push_hooks
@@ -60,7 +61,10 @@ class Region(RegionBackward):
         self._policy = policy.DEFAULT if chosen is None or is_recomputing() else chosen
         self._first_node, self._lasting = call.forward.first_node, call.reach.lasting_ids()
         self._at_each_save: Sequence[Callable[[Tensor | None], None]] = call.forward.at_each_save
-        self._is_watched = bool(self._at_each_save) or self._policy is not policy.DEFAULT
+        self._streams = StreamLog.on(call.accelerator)
+        self._is_watched = (
+            bool(self._at_each_save or self._streams) or self._policy is not policy.DEFAULT
+        )
 
     @property
     def _call(self) -> Call:
@@ -135,6 +139,8 @@ class Region(RegionBackward):
         return slot
 
     def _after_save(self, slot: Slot, tensor: Tensor) -> None:
+        if self._streams is not None:
+            self._streams.note(tensor)
         for watch in self._at_each_save:
             watch(owner_of(tensor) if slot.is_parameter else None)
         if not self._policy.holds(slot):
@@ -156,11 +162,14 @@ class Region(RegionBackward):
         with unobserved():
             outputs = differentiable_outputs(output)
             saved = set(map(id, map(dereference, filter(None, map(_anchor, slots)))))
-            obstacle = call.seal(outputs, saved) or (BACKWARD_INSIDE if self.ran_backward else None)
             choice = choice_for(self.site, slots, outputs, numbers)
+            if self._streams is not None:
+                self._streams.wait()
+            obstacle = call.seal(outputs, saved, choice.has_users_function)
+            obstacle = obstacle or (BACKWARD_INSIDE if self.ran_backward else None)
             if choice.has_users_function:
                 _give_weights_back(slots, outputs, numbers)
-            call.skips_code = self.context is not None and self._is_awaited()
+            call.skips_code = choice.ends_in_python and self._is_awaited()
             if obstacle is not None and not call.skips_code:
                 self._give_up(obstacle, slots)
                 return
@@ -193,7 +202,8 @@ class Region(RegionBackward):
         """Whether the user's contexts count on a recompute.
 
         Contexts that save tensors themselves fetch those tensors' inputs during the recompute. To
-        set it off in time, they save an empty tensor at the very end.
+        set it off in time, a Function of theirs saves an empty tensor at the very end. Built-in
+        operators, such as BatchNorm, save empty tensors too, and mean nothing by it.
         """
         context, last = self.context, self.slots[-1]()
         if context is None or context.cache is not None or last is None:
@@ -304,7 +314,7 @@ class Region(RegionBackward):
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
-        self.phase, self._at_each_save = phase, ()
+        self.phase, self._at_each_save, self._streams = phase, (), None
         self._lasting = self._released_at_save = _NOTHING
         self._policy = policy.DEFAULT
 

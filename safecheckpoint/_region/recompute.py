@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import tensors_in
-from .._call import Call, Rerun
-from .._check.verdict import mismatch_error
+from .._call import Call, Rerun, recompute_checked
+from .._check.messages import mismatch_error
 from .._options import Context
 from .._saved.slot import Slot, describe, metadata_of, usual_metadata
 from .._torch.compiler import never_compiled
+from .._torch.devices import StreamLog
 from .._torch.hooks import pop_hooks, push_hooks
 from .._torch.modes import set_grad_enabled, unobserved
 from .._torch.modules import has_cleanup_hooks
@@ -77,14 +78,14 @@ def recompute(
                     f"the forward saved {saves or slots[-1].index + 1} tensors for the backward, "
                     f"and the recompute saved {count}"
                 )
-                raise mismatch_error(call.check, problem, rerun.replay.causes, same_path=False)
+                raise mismatch_error(call.check, problem, call.clues(rerun.replay), same_path=False)
             rerun.saved = collector.tensors
             return collector.tensors
         finally:
             # The recompute's graph keeps its pack hook alive, so that must let go of everything.
             vars(collector).clear()
 
-    return call.recompute(run)
+    return recompute_checked(call, run)
 
 
 @never_compiled
@@ -100,12 +101,11 @@ class _Collector:
         self.count, self.has_stopped = 0, False
         self.may_stop = call.options.early_stop and not (check.needs_outputs or rerun.must_finish)
         self.compares_metadata = check.compares_metadata
-        # The slots that are sampled or probed at the moment when they are saved.
-        self.looked_at: Container[int] = self.slots if rerun.probe else check.sampled_at_save
-        if check.sampled_at_save and not rerun.probe:
-            self.looked_at = (
-                check.sampled_at_save & check.choice.compared - check.choice.filled_later
-            )
+        # The slots that are sampled at the moment when they are saved.
+        self.sampled: Container[int] = check.sampled_at_save and (
+            check.sampled_at_save & check.choice.compared - check.choice.filled_later
+        )
+        self.streams = StreamLog.on(call.accelerator)
 
     def run(self, context: Context | None) -> None:
         rerun, trace, was_enabled = self.rerun, self.call.check.trace, torch.is_grad_enabled()
@@ -120,10 +120,7 @@ class _Collector:
                     output = rerun.function()
             if not self.has_stopped:
                 with unobserved():
-                    outputs = differentiable_outputs(output)
-                    if rerun.probe is not None:
-                        rerun.probe.read(outputs)
-                    rerun.outputs = [tensor.detach() for tensor in outputs]
+                    rerun.outputs = [tensor.detach() for tensor in differentiable_outputs(output)]
         except (_Stop, Exception):
             # TorchScript or a handler of the user's may have turned the signal into another error.
             if not self.has_stopped:
@@ -131,8 +128,8 @@ class _Collector:
         finally:
             set_grad_enabled(was_enabled)
             pop_hooks()
-            if rerun.probe is not None:
-                rerun.probe.clean_up()
+            if self.streams is not None:
+                self.streams.wait()
 
     @never_compiled
     def pack(self, tensor: Tensor) -> Tensor:
@@ -141,23 +138,33 @@ class _Collector:
         held = tensor.detach() if tensor.requires_grad else tensor
         if (slot := self.slots.get(index)) is not None:
             self.tensors[index] = held
+            if self.streams is not None:
+                self.streams.note(held)
+            if slot.operator is not None and type(tensor.grad_fn) is not slot.operator:
+                self._note_operator(slot.operator, type(tensor.grad_fn))
             if self.compares_metadata:
                 now = metadata_of(held) if held.is_nested else usual_metadata(held)
                 if now != slot.metadata:
                     self._note_other_metadata(slot, held)
                 if slot.anchor is not None and (anchor := slot.anchor()) is not tensor:
-                    # If it is another weight, the outputs will tell.
-                    self.may_stop &= anchor is base_of(tensor) and anchor is not None
-            if index in self.looked_at:
-                self._look_at(index, held)
+                    self._note_weight(anchor, tensor)
+            if index in self.sampled:
+                self._sample(index, held)
         if index >= self.last and self.may_stop:
             self._stop()
         return held
 
-    def _look_at(self, index: int, tensor: Tensor) -> None:
-        if self.rerun.probe is not None:
-            self.rerun.probe.poison(index, tensor)
-        elif (samples := self.rerun.samples) is not None:
+    def _note_operator(self, then: type, now: type) -> None:
+        # A Function that is defined or compiled anew is another class of the same name.
+        self.rerun.evidence.other_operators |= then.__name__ != now.__name__
+
+    def _note_weight(self, then: Tensor | None, now: Tensor) -> None:
+        if then is None or then is not base_of(now):
+            # It is another weight, of which the forward took no sample. The outputs will tell.
+            self.may_stop, self.rerun.evidence.needs_outputs = False, True
+
+    def _sample(self, index: int, tensor: Tensor) -> None:
+        if (samples := self.rerun.evidence.samples) is not None:
             with unobserved():
                 samples.take([(index, tensor)])
                 samples.join()
@@ -165,7 +172,8 @@ class _Collector:
     def _note_other_metadata(self, slot: Slot, tensor: Tensor) -> None:
         then, now = describe(slot.metadata), describe(metadata_of(tensor))
         problem = f"saved tensor {slot.index} had {then} in the forward, but {now} when recomputed"
-        self.rerun.other_metadata = self.rerun.other_metadata or problem
+        evidence = self.rerun.evidence
+        evidence.other_metadata = evidence.other_metadata or problem
 
     def _stop(self) -> None:
         if not self.has_stopped:

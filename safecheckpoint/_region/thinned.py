@@ -16,9 +16,9 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from .._base.deferred import check_at_end
 from .._base.errors import Site
-from .._check.deferred import check_at_end
-from .._check.samples import Samples, move_to_cpu
+from .._base.samples import Samples, move_to_cpu
 from .._saved import masks
 from .._saved.rebuild import (
     CannotRebuild,

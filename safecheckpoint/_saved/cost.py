@@ -29,7 +29,7 @@ _estimates = Lessons[int]()
 
 def estimate(site: Site, nodes: Mapping[int, Node], slots: Sequence[Slot], first_node: int) -> int:
     """In floating-point operations. ``nodes`` are the region's, by their numbers."""
-    key = site, tuple(map(type, nodes.values())), tuple(slot.metadata for slot in slots)
+    key = site, hash((*map(type, nodes.values()), *(slot.metadata for slot in slots)))
     if (total := _estimates.get(key)) is None:
         _estimates.learn(key, total := _add_up(nodes, slots, first_node))
     return total

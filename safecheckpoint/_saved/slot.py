@@ -69,6 +69,7 @@ class Slot:
     saver: int  # the graph node that saved the tensor, counted from the region's first
     # The node that computed it. None if it is a weight, or is not differentiable.
     producer: int | None = None
+    operator: type | None = None  # the type of that node, if it is one of the region's
     # Gives the parameter, buffer or argument that this is, or is a view of. If the recompute saves
     # the same object, there are no values to compare. None for an activation.
     anchor: Callable[[], Tensor | None] | None = None
@@ -101,7 +102,10 @@ class Slot:
                 self.anchor = self.counter
             if (node := tensor.grad_fn) is not None:
                 producer = sequence_number(node) - first_node
-                self.producer = producer if producer > OUTSIDE else OUTSIDE
+                if producer > OUTSIDE:
+                    self.producer, self.operator = producer, type(node)
+                else:
+                    self.producer = OUTSIDE
                 if producer >= saver or isinstance(node, PythonNode):
                     # A node that held its own output would never be freed.
                     tensor = tensor.detach()

@@ -7,7 +7,8 @@ an accelerator that would synchronise, so a tensor that has a copy is always put
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,11 +18,13 @@ from .._base.elements import Sample, bytes_of, sample_of
 from .._base.lessons import Latest
 from .._base.raw import memory_of
 from .._base.tensors import is_lent, safely_readable
-from .._torch.tensors import is_shared, set_version, version_of
-from .interface import Forward, Replay
+from .._torch.tensors import copy_all, is_shared, set_version, version_of
+from .interface import Attempt, Forward, Replay
 
 # Where a tensor's values are: its address, its storage's size, its shape and its strides.
 _Place = tuple[int, int, torch.Size, tuple[int, ...]]
+# Copies on an accelerator, as (target, source), that are yet to be made with one kernel launch.
+_Pending = list[tuple[Tensor, Tensor]]
 # A CPU tensor's latest copy, by its id. The regions of a step share it while it is accurate.
 _latest: Latest[Copy] = Latest()
 
@@ -42,13 +45,13 @@ class Copy:
     is_foreign: bool  # whether numpy, a file or another process has a part in its memory
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Copy | None:
+    def of(cls, tensor: Tensor, pending: _Pending | None = None) -> Copy | None:
         """None for a tensor that cannot be read, or cannot be written."""
         latest = _latest.find(id(tensor))
-        return cls._made_of(tensor) if latest is None else latest.now()
+        return cls._made_of(tensor, pending) if latest is None else latest.now()
 
     @classmethod
-    def _made_of(cls, tensor: Tensor) -> Copy | None:
+    def _made_of(cls, tensor: Tensor, pending: _Pending | None = None) -> Copy | None:
         data, view = tensor, memory_of(tensor) if type(tensor) is Tensor else None
         if is_foreign := view is None or is_lent(tensor):
             if (inner := safely_readable(tensor)) is None:
@@ -57,7 +60,11 @@ class Copy:
             if not data.is_contiguous() and 0 in data.stride():
                 return None
         memory = data.data
-        values = memory.clone() if view is None else view.tobytes()
+        values: bytes | Tensor
+        if pending is not None and not data.is_cpu:
+            pending.append((values := torch.empty_like(memory), memory))
+        else:
+            values = memory.clone() if view is None else view.tobytes()
         copy = cls(tensor, data, memory, values, view, _place(data), version_of(tensor), is_foreign)
         return _latest.share(id(tensor), copy) if data.is_cpu else copy
 
@@ -86,7 +93,7 @@ class Copy:
             return view.tobytes() == self.values
         return data.is_cpu and bytes_of(data) == bytes_of(self.values)  # type: ignore[arg-type]
 
-    def put_back(self) -> None:
+    def put_back(self, pending: _Pending | None = None) -> None:
         data, view = self.data, self.view
         if self.is_foreign or view is None or _place(data) != self.place:
             if self.is_current() or safely_readable(self.memory) is None:
@@ -94,12 +101,28 @@ class Copy:
             if _place(data) != _place(self.memory):
                 data.data = self.memory
             view = view and memory_of(self.memory)  # Its storage may have been given new memory.
-        if isinstance(self.values, Tensor):
+        if isinstance(self.values, Tensor) and pending is not None and not data.is_cpu:
+            pending.append((self.memory, self.values))
+        elif isinstance(self.values, Tensor):
             self.memory.copy_(self.values)
         elif view is not None and view.tobytes() != self.values:
             view[:] = self.values
         if version_of(self.tensor) != self.version:
             set_version(self.tensor, self.version)
+
+
+def copies_of(tensors: Iterable[Tensor]) -> list[Copy | None]:
+    pending: _Pending = []
+    copies = [Copy.of(tensor, pending) for tensor in tensors]
+    copy_all(pending)
+    return copies
+
+
+def put_back_all(copies: Iterable[Copy]) -> None:
+    pending: _Pending = []
+    for copy in copies:
+        copy.put_back(pending)
+    copy_all(pending)
 
 
 def _place(data: Tensor) -> _Place:
@@ -128,28 +151,52 @@ class Values:
             self.is_written &= after is not None  # Its storage may have been freed.
         return self.is_written
 
-    def rewind(self, replay: Replay) -> None:
+    @property
+    def is_flag(self) -> bool:
+        """BatchNorm's counter is the one that every convnet has, and it guards no write."""
+        return self.before.data.numel() == 1 and not self.name.endswith("num_batches_tracked")
+
+    def is_due(self, replay: Replay) -> bool:
+        """Whether it must be rewound. If not, it is watched."""
         before = self.before
-        if not self.is_written:
-            if before.is_foreign and not before.is_bumped():
-                return  # Any change is its other owner's, and the memory may be gone.
-            if before.is_current():
-                replay.watch(lambda: not before.is_current(), before.put_back)
-                return
-        after = self.after
-        today = after.now() if isinstance(after, Copy) else Copy.of(before.tensor)
+        if self.is_written:
+            return True
+        if before.is_foreign and not before.is_bumped():
+            return False  # Any change is its other owner's, and the memory may be gone.
+        if is_current := before.is_current():
+            replay.watch(lambda: not before.is_current(), before.put_back)
+        return not is_current
+
+    def wanted(self, today: Copy, attempt: Attempt) -> Copy:
+        """The values that an attempt is to find."""
+        if attempt.keeps_changes:
+            return today
+        if not (self.is_written and attempt.keeps_writes):
+            return self.before
+        if isinstance(self.after, Copy):
+            return self.after
+        return today if self.after == today.version else self.before
+
+
+def rewind_values(many: Sequence[Values], replay: Replay) -> None:
+    if not (due := [values for values in many if values.is_due(replay)]):
+        return
+    restored, wanted = [], []
+    for values, today in zip(due, copies_of(each.before.tensor for each in due), strict=True):
         if today is None:
-            return
-        replay.undo(today.put_back)
+            continue
+        before = values.before
         if today.place[0] != before.place[0] and (left := Copy.of(before.memory)) is not None:
-            replay.undo(left.put_back)  # Its old memory may be another tensor's by now.
-        replay.changed(*([self.name] if before.data.is_cpu or before.is_bumped() else []))
-        if not (self.is_written and replay.attempt.keeps_writes):
-            before.put_back()
-        elif isinstance(after, Copy):
-            after.put_back()
-        elif after != today.version:
-            before.put_back()
+            restored.append(left)  # Its old memory may be another tensor's by now.
+        restored.append(today)
+        if (copy := values.wanted(today, replay.attempt)) is not today:
+            wanted.append(copy)
+        if before.data.is_cpu or before.is_bumped():  # Otherwise it may well be unchanged.
+            replay.note(values.name)
+            replay.has_flags |= values.is_flag
+    replay.undo(functools.partial(put_back_all, restored))
+    replay.changed()
+    put_back_all(wanted)
 
 
 def watch_values(tensor: Tensor) -> Callable[[], bool] | None:

@@ -183,6 +183,11 @@ def _identity(value: object) -> object:
     return id(value)
 
 
+def is_flag(value: object) -> bool:
+    """Whether code could branch on an entry that has this value. A stored activation is no flag."""
+    return not is_a(value, Tensor) or (value.numel() == 1 and not value.requires_grad)
+
+
 Written = Mapping[Hashable, Left]
 
 
@@ -194,7 +199,9 @@ def rewind_entries(
     place: Place, today: Entries, then: Entries, written: Written, replay: Replay
 ) -> list[Hashable]:
     """Give a place the entries that the forward saw. Return the keys that had other values."""
-    if written and replay.attempt.keeps_writes:
+    if replay.attempt.keeps_changes:
+        then = today
+    elif written and replay.attempt.keeps_writes:
         left = {k: v.find(today.get(k, MISSING), then.get(k, MISSING)) for k, v in written.items()}
         then = {key: value for key, value in {**then, **left}.items() if value is not MISSING}
     keys = differing_keys(today, then)
@@ -206,6 +213,7 @@ def rewind_entries(
     )
     if touched:
         replay.changed()
+        replay.has_flags |= any(is_flag(then.get(key)) for key in (*keys, *written))
         if WHOLE in today and not written:
             _rewind_queue(place, today, then, replay)
         else:

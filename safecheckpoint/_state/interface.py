@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base.errors import Obstacle, Site
 from .._base.graph import leaves_of, nodes_behind
+from .._base.site_memory import SiteMemory
+from .._base.tensors import tensors_in
 
 if TYPE_CHECKING:
     from .walk import Reach
@@ -66,32 +68,40 @@ class Forward:
     """One forward: what the kinds ask of it while it runs, and what they learn from it."""
 
     site: Site  # where the call was made
+    memory: SiteMemory  # what earlier calls there have taught
     preserve_rng_state: bool  # the call's option
     accelerator: str | None  # the type of the process's, if it has one
     is_distributed: bool  # whether the process is part of a job
     first_node: int  # the number that the forward's first graph node gets
     # Called whenever the forward saves a tensor: with the parameter that it is, if it is one.
     at_each_save: list[Callable[[Tensor | None], None]] = field(default_factory=list)
-    # Function modes to run the forward under. They are slow, so they are only for learning.
+    # Function modes to run the forward under. They are slow, so they are rare.
     modes: list[TorchFunctionMode] = field(default_factory=list)
+    # The tensors on an accelerator that need no gradient and have no copy, with their names.
+    uncopied: list[tuple[str, Tensor]] = field(default_factory=list)
 
     # The rest is filled in once the forward has ended.
     end_node: int = 0  # the number after that of its last graph node
     outputs: Sequence[Tensor] = ()  # the differentiable tensors that it returned
     saved: set[int] = field(default_factory=set)  # ids of the parameters and buffers that it saved
     writes: set[str] = field(default_factory=set)  # the names of the entries that it wrote
-    writers: list[nn.Module] = field(default_factory=list)  # the modules that own those entries
     replaced: list[object] = field(default_factory=list)  # the values that those entries lost
-    rebinds: bool = False  # whether any of them is an attribute, and not a tensor's values
+    has_flags: bool = False  # whether code could branch on any of them; see ``guard.py``
     is_visible: bool = True  # whether ``outputs`` and ``saved`` show what it used
     _used: set[int] | None = None  # caches ``used``
     _used_trees: dict[Forest, list[int]] = field(default_factory=dict)  # and ``used_trees``
+    _lost: set[int] | None = None  # and ``has_replaced``
 
-    def wrote(self, name: str, owner: nn.Module | None = None, replaced: object = None) -> None:
+    def wrote(self, name: str, is_flag: bool = False, replaced: object = None) -> None:
         self.writes.add(name)
-        if owner is not None:
-            self.writers.append(owner)
+        self.has_flags |= is_flag
         self.replaced.append(replaced)
+
+    def has_replaced(self, tensor: Tensor) -> bool:
+        """Whether an entry has lost this tensor. Ask only when all entries have been sealed."""
+        if self._lost is None:
+            self._lost = set(map(id, tensors_in(self.replaced)))
+        return id(tensor) in self._lost
 
     def used(self) -> set[int]:
         """The ids of the parameters and buffers that it saved, or that its graph leads to."""
@@ -114,12 +124,14 @@ class Forward:
 
 
 class Attempt(NamedTuple):
-    """How much one try at the recompute rewinds. ``Call.recompute`` chooses."""
+    """How much one try at the recompute rewinds. ``_call/recovery.py`` chooses."""
 
     # Also rewind what the forward probably did not use. See ``Replay.skip``.
     everything: bool = False
     # Leave the forward's own writes in place, and rewind only what was changed since.
     keeps_writes: bool = False
+    # Leave what was changed since in place too.
+    keeps_changes: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -128,6 +140,7 @@ class Replay:
 
     attempt: Attempt  # how much to rewind
     site: Site  # for errors
+    can_retry: bool  # whether a failure would be noticed, and another attempt could follow
     # Whether the forward's writes have yet to be seen to rewind well, at this call site.
     is_trial: bool = False
     # The rewound values so far, by the id of their frozen form.
@@ -140,7 +153,13 @@ class Replay:
     has_skipped: bool = False  # see ``skip``
     occupied: set[Hashable] = field(default_factory=set)  # see ``occupy``
     rewound: list[str] = field(default_factory=list)  # see ``changed``
-    causes: list[str] = field(default_factory=list)  # see ``blame``
+    objections: list[Action] = field(default_factory=list)  # see ``after_run``
+    # The parameters in use, with a way to name each. They are guarded if a flag is rewound.
+    weights: list[tuple[Sequence[Tensor], Callable[[Tensor], str]]] = field(default_factory=list)
+    has_flags: bool = False  # whether one is
+    has_repeated_a_write: bool = False  # whether the guard has found one of them written
+    _blamed: Sequence[tuple[str, Callable[[], bool] | None]] = ()  # see ``blame``
+    _suspects: Sequence[Callable[[], list[str]]] = ()  # see ``suspect``
     # Whether the untouched entries are to be put back too, as after a failure.
     restores_all: bool = True
 
@@ -179,9 +198,30 @@ class Replay:
         """For state that can only be set around a call. The wrapper calls what it is given."""
         self.wrappers.append(wrapper)
 
-    def blame(self, cause: str) -> None:
-        """A change was seen that cannot be rewound. No difference is then put down to rounding."""
-        self.causes.append(cause)
+    def after_run(self, check: Action) -> None:
+        """Call this when the function has run. It raises if the attempt must not count."""
+        self.objections.append(check)
+
+    def blame(self, cause: str, was_read: Callable[[], bool] | None = None) -> None:
+        """A change was seen that cannot be rewound. No difference is then put down to rounding.
+
+        With ``was_read``, it counts only if that says so after the run, and then for certain.
+        """
+        self._blamed = [*self._blamed, (cause, was_read)]
+
+    def causes(self) -> list[str]:
+        return [cause for cause, was_read in self._blamed if was_read is None or was_read()]
+
+    def doubts(self) -> list[str]:
+        """The changes that the function is known to have read."""
+        return [cause for cause, was_read in self._blamed if was_read is not None and was_read()]
+
+    def suspect(self, find: Callable[[], list[str]]) -> None:
+        """Give a way to name what has changed and is left alone by design, for a message."""
+        self._suspects = [*self._suspects, find]
+
+    def suspects(self) -> list[str]:
+        return [name for find in self._suspects for name in find()]
 
     def skip(self, is_new: bool = False) -> None:
         """Something that may differ was left, as the forward probably did not use it.

@@ -17,13 +17,17 @@ ARGUMENT_OBJECTS = 4
 ATTRIBUTE_OBJECTS = 1
 NAMED_OBJECTS = 2
 
-SMALL_BYTES = 64 * 2**10  # A tensor up to this size is copied in every call.
-FIRST_COPY_BYTES = 2**20  # Up to this size it is copied once, to learn whether the call writes it.
+SMALL_BYTES = 64 * 2**10  # A tensor up to this size is held and copied wherever it is found.
+COPIED_BYTES = 2**20  # Up to this size a module's tensor is copied in every call.
 MAX_COPY_BYTES = 64 * 2**20  # Up to this size it is copied once the call is known to write it.
+# On an accelerator: the parameters that are copied while a flag is rewound, in all, and how many
+# tensors without a copy are sampled for a write through .data.
+GUARDED_BYTES = 16 * 2**20
+MAX_WATCHED = 32
 
 # The types of values that cannot change and hold nothing.
 ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, slice, type, type(torch), type(len),
+    {type(None), bool, int, float, complex, str, bytes, range, slice, type, type(torch),
      torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )  # fmt: skip
 

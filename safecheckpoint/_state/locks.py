@@ -19,12 +19,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from .threads import processor_time
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.0005
 # How long a thread may stand still in code that waits, and anywhere else, such as in a kernel.
 _PATIENCE_WHILE_WAITING = 0.1
 _PATIENCE = 10.0
+# A thread that has run for less than this share of such a while is waiting too, wherever it is.
+_ASLEEP_SECONDS, _ASLEEP_SHARE = 0.25, 0.1
 _WAITING_FILES = (threading.__file__, __file__)
 
 
@@ -33,6 +37,7 @@ class Owner:
     """One thread's work. The guard for nested backward calls can move it to another thread."""
 
     thread: int = field(default_factory=threading.get_ident)  # where it is running now
+    native_id: int = field(default_factory=threading.get_native_id)  # of the same
     is_recomputing: bool = False  # whether it is inside a checkpointed function's second run
 
 
@@ -69,12 +74,12 @@ def carry_recomputing(function: Callable[[], T]) -> Callable[[], T]:
     owner = this_thread.owner
 
     def carried() -> T:
-        waiting, this_thread.owner = owner.thread, owner
+        waiting, this_thread.owner = (owner.thread, owner.native_id), owner
         try:
-            owner.thread = threading.get_ident()
+            owner.thread, owner.native_id = threading.get_ident(), threading.get_native_id()
             return function()
         finally:
-            owner.thread = waiting
+            owner.thread, owner.native_id = waiting
 
     return carried
 
@@ -115,10 +120,16 @@ def release(claim: Claim) -> None:
 def _outwait(blocker: Claim, wanted: set[Hashable]) -> bool:
     """Wait until a claim is out of the way. Give up, with False, if its thread stands still."""
     place, since = None, time.monotonic()
+    looked, worked = since, processor_time(blocker.owner.native_id)
     while blocker in _claims and not wanted.isdisjoint(blocker.covers()):
         time.sleep(_POLL_SECONDS)
         if (frame := sys._current_frames().get(blocker.owner.thread)) is None:
             return False  # The claim was inherited through a fork.
+        if worked is not None and (elapsed := time.monotonic() - looked) > _ASLEEP_SECONDS:
+            before, worked = worked, processor_time(blocker.owner.native_id)
+            if worked is not None and 0 <= (worked - before) / 1e9 < _ASLEEP_SHARE * elapsed:
+                return False
+            looked += elapsed
         is_waiting = frame.f_code.co_filename in _WAITING_FILES
         now = frame, 0 if is_waiting else frame.f_lasti
         if now != place:

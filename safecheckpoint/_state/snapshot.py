@@ -14,6 +14,7 @@ from .._base.errors import Obstacle
 from .._torch.engine import is_multithreading_enabled, set_multithreading_enabled
 from .._torch.modes import unobserved
 from . import locks
+from .guard import Guard
 from .interface import DATA, Action, Forward, Replay, State
 from .kinds import KINDS
 from .walk import Reach
@@ -61,6 +62,8 @@ class Snapshot:
                 for state in self._states:
                     state.rewind(replay)
                 run = prepare()
+                if replay.weights and (replay.has_flags or replay.is_trial):
+                    Guard(replay)
             self._narrow(claim, replay)
             for wrapper in replay.wrappers:
                 run = functools.partial(wrapper, run)
@@ -76,7 +79,7 @@ class Snapshot:
                     with unobserved():
                         if replay.restores_all:
                             undos += [put_back for _, put_back in replay.watches]
-                        replay.watches, replay.wrappers = [], []
+                        replay.watches, replay.wrappers, replay.objections = [], [], []
                         while undos:
                             undos[-1]()
                             del undos[-1]

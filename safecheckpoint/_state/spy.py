@@ -9,12 +9,21 @@ from torch.overrides import TorchFunctionMode
 
 from .._torch.tensors import tree_leaves
 
+# These ask their first argument only for its shape, its dtype or its device.
+_ASKS_FOR_METADATA = frozenset(
+    {"shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "dtype", "element_size",
+     "is_floating_point", "device", "is_cpu", "is_cuda", "requires_grad", "new_empty", "new_zeros",
+     "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like", "empty_like", "full_like"}
+)  # fmt: skip
+# And these ask their second.
+_TAKES_METADATA = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+
 
 class Spy(TorchFunctionMode):
     def __init__(self, ids: Container[int]) -> None:
         super().__init__()
         self._ids = ids
-        self.read: set[int] = set()  # the ids that an operator was given
+        self.read: set[int] = set()  # the ids of those whose values an operator was given
         self.was_blind = False  # whether compiled code ran, which may have read any of them
 
     def __torch_function__(
@@ -27,8 +36,18 @@ class Spy(TorchFunctionMode):
         if torch.compiler.is_compiling():
             self.was_blind = True
         else:
-            self.read.update(id(v) for v in tree_leaves((args, kwargs)) if id(v) in self._ids)
+            given = tree_leaves((_with_values(func, args), kwargs))
+            self.read.update(id(value) for value in given if id(value) in self._ids)
         return func(*args, **(kwargs or {}))
 
     def may_have_read(self, key: int) -> bool:
         return self.was_blind or key in self.read
+
+
+def _with_values(func: Callable[..., object], args: Sequence[object]) -> Sequence[object]:
+    name = getattr(func, "__name__", "")
+    if name == "__get__":  # It is a property.
+        name = getattr(getattr(func, "__self__", None), "__name__", "")
+    if name in _ASKS_FOR_METADATA:
+        return args[1:]
+    return args[:1] if name in _TAKES_METADATA else args

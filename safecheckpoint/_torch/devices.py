@@ -55,6 +55,35 @@ def keep_for_current_stream(device: torch.device, tensors: Iterable[Tensor]) -> 
                 tensor.record_stream(stream)  # type: ignore[arg-type]
 
 
+class StreamLog:
+    """The streams on which a function has saved tensors, so that we can read those safely.
+
+    A function may work on a side stream and join it only at its end, which early stop skips. Or it
+    may leave that to its caller.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._streams: dict[Any, torch.device] = {}
+
+    @classmethod
+    def on(cls, accelerator: str | None) -> StreamLog | None:
+        """None where there are no streams."""
+        has_streams = accelerator and hasattr(getattr(torch, accelerator, None), "set_stream")
+        return cls(accelerator) if accelerator and has_streams else None
+
+    def note(self, tensor: Tensor) -> None:
+        if (device := tensor.device).type == self._kind:
+            self._streams[current_stream_key(device)] = device
+
+    def wait(self) -> None:
+        """Make each device's current stream wait for those. The CPU does not wait."""
+        for stream, device in self._streams.items():
+            current: Any = current_stream_key(device)
+            if stream != current:
+                current.wait_stream(stream)
+
+
 def rnn_dropout_is_hidden(module: torch.nn.RNNBase) -> bool:
     """Whether a recurrent layer would draw its dropout from cuDNN's own random state."""
     weight = next(module.parameters(), None)

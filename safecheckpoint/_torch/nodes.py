@@ -14,8 +14,12 @@ _PREFIX = "_raw_saved_"
 _INPUT_NAMES = frozenset(
     {"self", "other", "input", "weight", "mat", "mat1", "mat2", "vec", "vec1", "vec2", "batch1",
      "batch2", "tensor", "tensor1", "tensor2", "condition", "mask", "index", "indices", "target",
-     "query", "key", "value", "exponent", "end", "grid"}
+     "query", "key", "value", "exponent", "end", "grid", "bias", "pos_weight", "min", "max",
+     "source", "src", "x1", "x2", "real", "imag", "scale", "zero_point", "offsets", "log_probs",
+     "targets", "input_lengths", "target_lengths", "offs"}
 )  # fmt: skip
+# The operators that are known to write every element of the results that they save.
+_FILLING = "LayerNorm", "GroupNorm", "RmsNorm", "MaxPool", "Dropout"
 
 
 @functools.cache
@@ -33,14 +37,27 @@ def inputs_saved(node: object, count: int) -> int:
     """
     kind: type = type(node)
     names = set(saved_names(kind))
-    if names.isdisjoint(_INPUT_NAMES) or "noise" in names:  # RReLU fills its noise after saving it.
+    if names.isdisjoint(_INPUT_NAMES) or not is_understood(node):
         return 0
-    return count if names <= {*_INPUT_NAMES, "result"} else 1
+    results = names - _INPUT_NAMES - {"result"}
+    if not all(name.startswith(("result", "total_weight")) for name in results):
+        return 1  # One of those may be an input that changes, as running statistics do.
+    return max(count - len(results), 1)
 
 
-def leaves_padding(node: object) -> bool:
-    """Whether a node's operator leaves part of its result uninitialised."""
-    return "GroupedMm" in type(node).__name__
+def is_understood(node: object) -> bool:
+    """Whether a node is a built-in operator's, whose saves are complete when it makes the last.
+
+    RReLU fills its noise only after it has saved it.
+    """
+    kind: type = type(node)
+    names = saved_names(kind)
+    return bool(names) and "noise" not in names
+
+
+def fills_its_saves(node: object) -> bool:
+    """Whether all that a node has saved can be compared, as none of it is scratch."""
+    return is_understood(node) and any(part in type(node).__name__ for part in _FILLING)
 
 
 def is_users_function(node: object) -> bool:

@@ -33,6 +33,15 @@ def set_version(tensor: Tensor, version: int) -> None:
         _autograd._unsafe_set_version_counter(tensor, version)
 
 
+def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copy each source into its target, with one kernel launch for each device and dtype."""
+    groups: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for pair in pairs:
+        groups.setdefault((pair[0].device, pair[0].dtype), []).append(pair)
+    for group in groups.values():
+        torch._foreach_copy_([target for target, _ in group], [source for _, source in group])
+
+
 def storage_key(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from safecheckpoint import CheckpointError, CheckpointWarning, budget, checkpoint
 from safecheckpoint._state import limits
-from safecheckpoint._state.limits import FIRST_COPY_BYTES, MAX_ITEMS
+from safecheckpoint._state.limits import COPIED_BYTES, MAX_ITEMS
 from safecheckpoint._state.walk import forest
 
 
@@ -49,12 +49,12 @@ def table_program(*options):
 
 @pytest.mark.parametrize("through_data", [False, True])
 def test_a_large_buffer_is_copied_at_once_or_after_one_kept_call(through_data, monkeypatch):
-    assert_same(table_program(FIRST_COPY_BYTES // 4, through_data))
+    assert_same(table_program(COPIED_BYTES // 4, through_data))
     forget_lessons()
-    larger = table_program(FIRST_COPY_BYTES // 4 + 1, through_data)
+    larger = table_program(COPIED_BYTES // 4 + 1, through_data)
     assert_kept(larger, "Table.table.*later calls will copy it")
     assert_same(larger)
-    monkeypatch.setattr(limits, "MAX_COPY_BYTES", FIRST_COPY_BYTES)
+    monkeypatch.setattr(limits, "MAX_COPY_BYTES", COPIED_BYTES)
     assert_kept(larger, "Table.table.*too large to copy .over 1.0 MiB")
 
 

@@ -12,7 +12,7 @@ from benchmarks import stacks
 from benchmarks.measure import tensor_memory
 from safecheckpoint import CheckpointError, budget, checkpoint, is_recomputing, report
 from safecheckpoint._base.elements import pick
-from safecheckpoint._check import samples
+from safecheckpoint._base import samples
 from safecheckpoint._saved.rebuild import Rebuild
 from safecheckpoint._torch.operators import SHOWS_PACKED
 

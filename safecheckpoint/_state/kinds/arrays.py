@@ -35,7 +35,7 @@ class Arrays(State):
     def seal(self, forward: Forward) -> None:
         if (after := self.array.tobytes()) != self.before:
             self.after = after
-            forward.wrote(self.name)
+            forward.wrote(self.name, is_flag=True)
 
     def rewind(self, replay: Replay) -> None:
         today = self.array.tobytes()
@@ -45,7 +45,9 @@ class Arrays(State):
             return
         replay.undo(functools.partial(self._write, today))
         replay.changed(self.name)
-        self._write(self.after if self.after and replay.attempt.keeps_writes else self.before)
+        replay.has_flags = True
+        if not replay.attempt.keeps_changes:
+            self._write(self.after if self.after and replay.attempt.keeps_writes else self.before)
 
     def _write(self, contents: bytes) -> None:
         array = self.array

@@ -20,12 +20,13 @@ from torch import Tensor
 from ..._base.errors import Obstacle
 from ..._base.raw import memory_of
 from ..._torch.tensors import version_of
-from ..copies import Copy, Values
+from ..copies import Copy, Values, copies_of, rewind_values
 from ..entries import same_items
 from ..interface import Forward, Replay, State
 from ..walk import Reach
 from ..walk.focus import Focus
 from ..walk.forest import Forest
+from .out_of_focus import StepStart
 from .tensors import changed_in_place
 
 _UNEXPECTED = Obstacle(
@@ -46,6 +47,7 @@ class Buffers(State):
     shared: _SharedCopies | None = None  # where those came from, if any; until the forward ends
     # If only some were copied: the sum of the others' versions, which any write to one raises.
     versions: int | None = None
+    start: StepStart | None = None  # and what tells of a write that raises none
     # The values that are always rewound, by index. None until the forward has ended.
     used: dict[int, Values] | None = None
 
@@ -56,13 +58,15 @@ class Buffers(State):
             if not (buffers := forest.buffers):
                 continue
             if len(forest.trees) == 1:
-                states.append(cls(forest, focus, dict(enumerate(map(Copy.of, buffers)))))
+                states.append(cls(forest, focus, dict(enumerate(copies_of(buffers)))))
             elif focus.trees is None:
                 shared = _SharedCopies.of(forest)
                 states.append(cls(forest, focus, dict(enumerate(shared.copies)), shared))
             else:
-                copies = {i: Copy.of(buffers[i]) for n in focus.trees for i in _indices(forest, n)}
-                states.append(cls(forest, focus, copies, None, _other_versions(buffers, copies)))
+                indices = [index for number in focus.trees for index in _indices(forest, number)]
+                copies = dict(zip(indices, copies_of(buffers[i] for i in indices), strict=True))
+                versions = _other_versions(buffers, copies)
+                states.append(cls(forest, focus, copies, None, versions, StepStart.of(forest)))
         return states
 
     def seal(self, forward: Forward) -> Obstacle | None:
@@ -79,7 +83,7 @@ class Buffers(State):
             shared.doubted.update(forward.used_trees(forest))
         for number in forward.used_trees(forest):
             start, written = forest.buffer_starts[number], []
-            for index, (tensor, module, name) in enumerate(forest.trees[number].buffers, start):
+            for index, (tensor, _, name) in enumerate(forest.trees[number].buffers, start):
                 if index not in self.copies:
                     return _UNEXPECTED
                 if (copy := self.copies[index]) is None:
@@ -88,7 +92,7 @@ class Buffers(State):
                     return changed_in_place(name)
                 self.used[index] = values = Values(name, copy)
                 if values.seal(forward):
-                    forward.wrote(name, module)
+                    forward.wrote(name, values.is_flag)
                     written.append(copy)
             # Out of focus only the versions are watched, and they would miss a block like this.
             if written and not any(map(Copy.is_bumped, written)):
@@ -110,8 +114,10 @@ class Buffers(State):
         # The optimizer and DDP write between two steps, and not always so that we could see it.
         self.forest.shared.pop(Buffers, None)
         used = self.used or {}
-        for values in used.values():
-            values.rewind(replay)
+        rewind_values(list(used.values()), replay)
+        if self.start is not None:
+            self.forest.shared.pop(StepStart, None)
+            self.start.look_after(self.focus, replay)
         if self.used is not None and (
             len(used) == len(self.forest.buffers) or len(self.forest.trees) == 1
         ):
@@ -120,10 +126,13 @@ class Buffers(State):
             replay.skip(is_new=self.focus.is_new)
             return
         names = [name for tree in self.forest.trees for _, _, name in tree.buffers]
-        for index, copy in self.copies.items():
-            if copy is not None and index not in used:
-                # Before the forward has ended, any of them may yet be written.
-                Values(names[index], copy, is_written=self.used is None).rewind(replay)
+        others = [
+            # Before the forward has ended, any of them may yet be written.
+            Values(names[index], copy, is_written=self.used is None)
+            for index, copy in self.copies.items()
+            if copy is not None and index not in used
+        ]
+        rewind_values(others, replay)
 
 
 def _indices(forest: Forest, number: int) -> range:
@@ -164,9 +173,9 @@ class _SharedCopies:
         shared.tensors = forest.buffers
         # BatchNorm bumps the version of one buffer and writes three, so whole trees are renewed.
         stale = {forest.tree_of[id(shared.tensors[index])] for index in shared.stale()}
-        for number in stale | shared.doubted:
-            for index in _indices(forest, number):
-                shared._renew(index)
+        indices = [index for number in stale | shared.doubted for index in _indices(forest, number)]
+        for index, copy in zip(indices, copies_of(forest.buffers[i] for i in indices), strict=True):
+            shared._renew(index, copy)
         shared.doubted = set()
         return shared
 
@@ -178,9 +187,8 @@ class _SharedCopies:
         contents = map(memoryview.tobytes, self._windows)
         return found.union(compress(count(), map(ne, contents, self._contents)))
 
-    def _renew(self, index: int) -> None:
-        tensor = self.tensors[index]
-        copy = self.copies[index] = Copy.of(tensor)
+    def _renew(self, index: int, copy: Copy | None) -> None:
+        tensor, self.copies[index] = self.tensors[index], copy
         data, window = _NO_WINDOW
         if copy is not None and isinstance(copy.values, bytes) and not copy.is_foreign:
             data, window = copy.data, (memory_of(copy.memory) or window)[:_WINDOW_BYTES]

@@ -28,6 +28,7 @@ from ..entries import (
     Items,
     Written,
     differing_keys,
+    is_flag,
     rewind_entries,
     same_items,
     written_entries,
@@ -36,7 +37,7 @@ from ..interface import Forward, Replay, State
 from ..walk import Reach
 from ..walk.focus import Focus
 from ..walk.forest import Forest
-from ..walk.frozen import Frozen, thaw, without_graphs
+from ..walk.frozen import Frozen, thaw
 from ..walk.tree import ATTRIBUTES, PARAMETERS, Tree
 
 _LAZY = Obstacle(
@@ -140,12 +141,9 @@ class Modules(State):
             if written := written_entries(before, place.read()):
                 self.written.setdefault(number, {})[table] = written
             for key in written:
-                forward.rebinds = True
-                self.forest.history.written_names.add(tree.name(table, key))
-                forward.wrote(tree.name(table, key), tree.members[table // 4][0], before.get(key))
-                if (table, key) in tree.deep:
-                    frozen, index = self.frozen[number], tree.deep.index((table, str(key)))
-                    frozen[index] = without_graphs(frozen[index])
+                name, old = tree.name(table, key), before.get(key)
+                self.forest.history.written_names.add(name)
+                forward.wrote(name, is_flag(old), old)
 
     def rewind(self, replay: Replay) -> None:
         for number in self.used:

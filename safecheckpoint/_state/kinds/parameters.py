@@ -3,9 +3,8 @@
 Parameters are too large to copy for each call, so their values are never rewound. A region that
 writes to one keeps its activations, and a write between the passes makes the check strict.
 
-A write through ``.data`` cannot be seen. It is usually set-up, behind a flag on the module, and
-rewinding the flag would repeat it. So the parameters of a module that the forward wrote to are
-copied for the length of the recompute. If they change, they are put back and the attempt fails.
+A write through ``.data`` moves no version. A frozen parameter is often a buffer in disguise, so
+those are sampled. The others are looked after by ``guard.py``.
 """
 
 from __future__ import annotations
@@ -17,18 +16,13 @@ from itertools import compress
 from operator import attrgetter, ne
 from typing import cast
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._base.elements import bytes_of
-from ..._base.errors import Obstacle, Site
-from ..._base.tensors import is_capturing, safely_readable
-from ..._torch.modes import unobserved
+from ..._base.errors import Obstacle
 from ..._torch.tensors import version_of
 from ..copies import watch_values
 from ..entries import Attributes, Entries, Written, rewind_entries, same_items, written_entries
-from ..interface import Action, Forward, Replay, State
-from ..limits import FIRST_COPY_BYTES, MAX_COPY_BYTES, size_of
+from ..interface import Forward, Replay, State
 from ..walk import Reach
 from ..walk.forest import Forest
 from ..walk.tree import PARAMETERS, selection
@@ -52,8 +46,6 @@ class Parameters(State):
     attributes: Sequence[Entries]  # each parameter's own, if any has some; until the forward ends
     # The numbers among those that the forward changed, as they were before it.
     counters: Sequence[tuple[Attributes, Entries, Written]] = ()
-    writers: Sequence[nn.Module] = ()  # the modules that the forward wrote to
-    has_flags: bool = False  # whether it wrote attributes, and not only buffers as BatchNorm does
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -64,6 +56,10 @@ class Parameters(State):
                 if any(map(_attributes, parameters)):
                     attributes = list(map(dict.copy, map(_attributes, parameters)))
                 tests = _tests(found.forest, parameters) if 0 in flags else {}
+                # With no focus, each call would sample a whole model.
+                if tests and (len(found.forest.trees) == 1 or found.focus.trees is not None):
+                    frozen = (p for p in parameters if not (p.requires_grad or p.is_cpu))
+                    forward.uncopied += [("a frozen parameter", parameter) for parameter in frozen]
                 versions = list(map(version_of, parameters))
                 states.append(cls(found.forest, parameters, versions, flags, tests, attributes))
         return states
@@ -99,9 +95,6 @@ class Parameters(State):
             )
         if attributes or any(map(_attributes, self.parameters)):
             self._note_counters(attributes or [{}] * len(self.parameters), forward)
-        if forward.writers:
-            self.writers = [module for module in forward.writers if id(module) in forest.all_ids]
-            self.has_flags = forward.rebinds
         return None
 
     def _note_counters(self, attributes: Sequence[Entries], forward: Forward) -> None:
@@ -117,7 +110,7 @@ class Parameters(State):
                 place = Attributes(parameter, keys.__contains__)
                 then = {key: before[key] for key in keys if key in before}
                 self.counters = [*self.counters, (place, then, written_entries(then, place.read()))]
-                forward.wrote(f"Parameter.{keys[0]}")
+                forward.wrote(f"Parameter.{keys[0]}", is_flag=True)
 
     def rewind(self, replay: Replay) -> None:
         self.forest.shared.pop(Parameters, None)
@@ -134,33 +127,7 @@ class Parameters(State):
             self._set_flags(self.flags)
         for place, then, counted in self.counters:
             replay.note(*map(str, rewind_entries(place, place.read(), then, counted, replay)))
-        if self.writers and (self.has_flags or replay.is_trial):
-            self._guard(replay)
-
-    def _guard(self, replay: Replay) -> None:
-        may_wait = replay.is_trial and not is_capturing()
-        room, held = MAX_COPY_BYTES if replay.is_trial else FIRST_COPY_BYTES, []
-        for parameter in sorted(_parameters_under(self.writers), key=size_of):
-            if (parameter.is_cpu or may_wait) and (data := safely_readable(parameter)) is not None:
-                if (room := room - size_of(data)) < 0:
-                    break
-                held.append((parameter, data.data, bytes_of(data.data)))
-        if held:
-            replay.run_inside(functools.partial(self._run_guarded, held, replay.site))
-
-    def _run_guarded(
-        self, held: list[tuple[Tensor, Tensor, bytes]], site: Site, run: Action
-    ) -> None:
-        try:
-            run()
-        finally:
-            repeated = [each[0] for each in held if _put_back(*each)]
-        if repeated:
-            raise site.error(
-                f"the recompute wrote to the parameter {self._name(repeated[0])}",
-                "the function changes that parameter through .data (it has been put back)",
-                "update the parameter outside the region, or make it a buffer",
-            )
+        replay.weights.append((self.parameters, self._name))
 
     def _first_written(self) -> Tensor | None:
         if (versions := list(map(version_of, self.parameters))) == self.versions:
@@ -193,24 +160,3 @@ def _tests(forest: Forest, parameters: Sequence[Tensor]) -> _Tests:
         if is_shared:
             forest.shared[Parameters] = tests
     return tests
-
-
-def _parameters_under(modules: Sequence[nn.Module]) -> Iterable[Tensor]:
-    tops = {id(module): module for module in modules}.values()
-    return {id(p): p for top in tops for p in nn.Module.parameters(top)}.values()
-
-
-def _put_back(parameter: Tensor, memory: Tensor, values: bytes) -> bool:
-    """Give a parameter the values that it had. Return whether it had others."""
-    with unobserved():
-        data = safely_readable(parameter)
-        # Sharding may have swapped its data, or freed it.
-        if data is None or data.shape != memory.shape or bytes_of(data.data) == values:
-            return False
-        if safely_readable(memory) is None:
-            return False
-        if data.data_ptr() != memory.data_ptr():
-            data.data = memory
-        if bytes_of(memory) != values:
-            memory.copy_(torch.frombuffer(bytearray(values), dtype=memory.dtype).view(memory.shape))
-    return True

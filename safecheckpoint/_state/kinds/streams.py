@@ -3,17 +3,17 @@
 ``preserve_rng_state=False`` does not switch this off. Libraries pass it around dropout, and the
 gradients would be wrong.
 
-A stream other than torch's own may have moved because a loader thread drew from it, and
-rewinding would then make that thread repeat its numbers. So while other threads are alive, it is
-rewound only if the code in reach names it, or once a recompute has shown that it is needed.
+A stream may have moved because a loader thread drew from it, and rewinding would then make that
+thread repeat its numbers. So if another thread has run during the forward, the stream is *doubtful*
+unless torch's checkpoint would rewind it too, or the code in reach names it. A doubtful stream is
+rewound only once a recompute has shown that it is used.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 
@@ -26,8 +26,10 @@ from .. import exempt
 from ..generators import CPU_STREAM, GLOBAL_STREAMS, TORCH, Stream, same_state, stream_of
 from ..interface import Forward, Replay, State
 from ..locks import has_other_forwards
-from ..walk import Reach, Role
+from ..threads import Clocks, have_others_run, other_clocks
+from ..walk import Reach
 from ..walk.names import uses_of
+from ..walk.reach import Variable
 from ..walk.tree import is_torchs
 
 _CALLS_FOLLOWED = 3  # in the search for code that draws
@@ -64,9 +66,38 @@ def _rewind(stream: Stream, state: object, was_drawn: bool, replay: Replay) -> N
         stream.write(state)
 
 
+def _leave(streams: Sequence[Stream], are_doubtful: bool, replay: Replay) -> None:
+    """For streams that are not rewound. One that moves while no other thread runs was used."""
+    todays, clocks = [(stream, stream.read()) for stream in streams], other_clocks()
+
+    def used() -> list[tuple[Stream, object]]:
+        moved = [each for each in todays if not same_state(each[0].read(), each[1])]
+        return [] if not moved or have_others_run(clocks) else moved
+
+    def restore() -> None:
+        for stream, today in used():
+            stream.write(today)
+
+    def object_to_a_use() -> None:
+        for stream, _ in used():
+            raise replay.site.error(
+                f"the recompute drew other numbers from {stream.name} than the forward",
+                "another thread ran during the forward, so the draws were taken for that thread's",
+                "give the function a generator of its own, as an argument",
+            )
+
+    replay.undo(restore)
+    if are_doubtful:
+        replay.skip()
+        for stream, today in todays:
+            replay.undo_if_failed(functools.partial(_set, stream, today))
+        if replay.can_retry:
+            replay.after_run(object_to_a_use)
+
+
 @dataclass(eq=False)
 class TorchStreams(State):
-    """Always rewound: under ``fork_rng`` a region draws, and yet leaves them as they were."""
+    """Rewound even if they have not moved: under ``fork_rng`` a region draws and leaves no sign."""
 
     is_data = False
 
@@ -74,6 +105,8 @@ class TorchStreams(State):
     states: list[object]  # theirs, before the forward
     drawn: Sequence[bool]  # whether the forward has moved each
     is_reported: bool  # only where torch's checkpoint would not have rewound them
+    clocks: Clocks | None  # the other threads', if there are any and it is reported
+    is_doubtful: bool = False
     obstacle: Obstacle | None = None  # why the accelerator's state could not be read
 
     @property
@@ -82,7 +115,8 @@ class TorchStreams(State):
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        state = cls([CPU_STREAM], [CPU_STREAM.read()], (), not forward.preserve_rng_state)
+        clocks = None if forward.preserve_rng_state else other_clocks() or None
+        state = cls([CPU_STREAM], [CPU_STREAM.read()], (), not forward.preserve_rng_state, clocks)
         if forward.accelerator and hasattr(module := accelerator_module(), "get_rng_state"):
             state._add_accelerator(reach, forward, module)
         state.drawn = [True] * len(state.streams)
@@ -110,11 +144,19 @@ class TorchStreams(State):
             return None
         pairs = zip(self.streams, self.states, strict=True)
         self.drawn = [not same_state(stream.read(), state) for stream, state in pairs]
+        if self.clocks is not None and (not any(self.drawn) or have_others_run(self.clocks)):
+            self.is_doubtful = True
+            forward.wrote(TORCH)  # That puts the call on trial.
         if self.obstacle is _STATE_UNKNOWN and not _is_started(accelerator_module()):
             return None
         return self.obstacle
 
     def rewind(self, replay: Replay) -> None:
+        # With no second attempt, a dropout's gradient counts for more than a loader's numbers.
+        is_needed = replay.attempt.everything or not replay.can_retry
+        if self.is_doubtful and not is_needed:
+            _leave(self.streams, True, replay)
+            return
         for stream, state, was_drawn in zip(self.streams, self.states, self.drawn, strict=True):
             _rewind(stream, state, was_drawn, replay)
         if self.is_reported and any(self.drawn):
@@ -158,10 +200,11 @@ class OtherStreams(State):
     is_data = False
 
     pairs: list[tuple[Stream, object]]  # each stream with its state before the forward
-    functions: Sequence[FunctionType]  # the code in reach, until the forward ends
-    # The attribute that holds each generator which a module or an object owns, by its key.
-    attributes: Mapping[Hashable, str]
+    reach: Reach | None  # until the forward ends
+    clocks: Clocks  # the other threads', before the forward
     doubtful: Sequence[Stream] = ()  # those that another thread may have moved
+    # Those that did not move. A function that seeds one may still draw from it.
+    unmoved: Sequence[Stream] = ()
 
     @property
     def resources(self) -> Sequence[Hashable]:  # type: ignore[override]
@@ -170,51 +213,46 @@ class OtherStreams(State):
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
         streams: Iterable[Stream] = GLOBAL_STREAMS
-        attributes: dict[Hashable, str] = {}
         if reach.others or exempt.whole:
-            unique = {stream.key: stream for stream in streams}
-            for value, name, role in reach.others:
-                if (stream := stream_of(value)) is not None:
-                    unique.setdefault(stream.key, stream)
-                    if role is Role.OWNED:
-                        attributes[stream.key] = name.rpartition(".")[2]
-            streams = [stream for key, stream in unique.items() if key not in exempt.whole]
-        return (cls([(stream, stream.read()) for stream in streams], reach.functions, attributes),)
-
-    def _is_doubtful(self, stream: Stream, functions: Sequence[FunctionType]) -> bool:
-        if stream in GLOBAL_STREAMS:
-            return not _is_named(stream, functions)
-        attribute = self.attributes.get(stream.key)
-        return attribute is not None and not any(
-            attribute in uses_of(f.__code__).names for f in functions
-        )
+            found = (*filter(None, (stream_of(value) for value, _, _ in reach.others)), *streams)
+            streams = {each.key: each for each in found if each.key not in exempt.whole}.values()
+        return (cls([(stream, stream.read()) for stream in streams], reach, other_clocks()),)
 
     def seal(self, forward: Forward) -> None:
-        functions, self.functions = self.functions, ()
-        self.pairs = [
-            (stream, state)
-            for stream, state in self.pairs
-            if (now := stream.read()) is not state and not same_state(now, state)
-        ]
-        self.is_needed = bool(self.pairs)
-        if self.pairs and threading.active_count() > 1:
-            self.doubtful = [
-                stream for stream, _ in self.pairs if self._is_doubtful(stream, functions)
-            ]
+        reach, self.reach, pairs = self.reach, None, self.pairs
+        assert reach is not None
+        self.pairs = [each for each in pairs if not same_state(each[0].read(), each[1])]
+        moved = [stream for stream, _ in self.pairs]
+        self.unmoved = [stream for stream, _ in pairs if stream not in moved]
+        if moved and have_others_run(self.clocks):
+            self.doubtful = [stream for stream in moved if not _is_named(stream, reach)]
             for stream in self.doubtful:
                 forward.wrote(stream.name)
 
     def rewind(self, replay: Replay) -> None:
+        doubtful = () if replay.attempt.everything else self.doubtful
         for stream, state in self.pairs:
-            if replay.attempt.everything or stream not in self.doubtful:
+            if stream not in doubtful:
                 _rewind(stream, state, True, replay)
                 replay.note(stream.name)
-            else:
-                replay.skip()
-                replay.undo_if_failed(functools.partial(_set, stream, stream.read()))
+        if doubtful:
+            _leave(doubtful, True, replay)
+        _leave(self.unmoved, False, replay)
 
 
-def _is_named(stream: Stream, functions: Iterable[FunctionType]) -> bool:
+def _is_named(stream: Stream, reach: Reach) -> bool:
+    if stream in GLOBAL_STREAMS:
+        return _is_called(stream, reach.functions)
+    given = (*reach.call.args, *reach.call.kwargs.values(), *map(Variable.read, reach.variables))
+    if any(id(value) == stream.key for value in given):
+        return True
+    attributes = {
+        name.partition(".")[2] for value, name, _ in reach.others if id(value) == stream.key
+    }
+    return any(not attributes.isdisjoint(uses_of(f.__code__).names) for f in reach.functions)
+
+
+def _is_called(stream: Stream, functions: Iterable[FunctionType]) -> bool:
     """Whether some code, or what it calls by a global name, names a global stream's functions."""
     seen: set[FunctionType] = set()
     for _ in range(_CALLS_FOLLOWED):

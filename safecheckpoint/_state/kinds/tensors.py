@@ -1,36 +1,32 @@
 """Every other tensor in reach: arguments, large buffers, and those in closures and containers.
 
-One that the forward writes is rewound from a copy. Copying costs time and memory, and on an
-accelerator a kernel launch, so a call site learns on its first call which tensors it writes. The
-others are watched through their version counters. If one of those is written after all, the region
-keeps its activations that once.
+One that the forward writes is rewound from a copy. Copying a large one costs too much to do it in
+every call, so a call site learns which of those it writes. The others are watched through their
+version counters and a sample. If one is written after all, the region keeps its activations once.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..._base.errors import CheckpointError, Obstacle, Site
-from ..._base.lessons import Lessons
+from ..._base.site_memory import SiteMemory
 from ..._base.sizes import format_size
 from ..._base.tensors import has_graph, is_freed, readable, version_counter_of
-from ..._torch.tensors import version_of
+from ..._torch.tensors import is_parameter, version_of
 from .. import limits
-from ..copies import Copy, Values, watch_values
+from ..copies import Copy, Values, rewind_values, watch_values
 from ..interface import Action, Forward, Replay, State
 from ..spy import Spy
 from ..walk import Reach, Role
 from ..walk.frozen import FrozenTensor, thaw
-from ..walk.reach import NAMED, OWNED, POSITIONAL, FoundTensor
-
-# The tensors that a site writes, as (site, name), and those that it was seen to leave as they were.
-_written, _only_read = Lessons[None](), Lessons[None]()
+from ..walk.reach import NAMED, OWNED, PASSED, POSITIONAL, FoundTensor
 
 
 @dataclass(eq=False)
@@ -45,7 +41,9 @@ class Tensors(State):
     # Counts its changes. It is the tensor while the forward runs, and later only for an argument.
     counter: Tensor | None
     packed: FrozenTensor | None  # its frozen form, if the recompute gets a new tensor in its place
-    is_owned: bool  # whether a later forward of its module may write it
+    # Whether its copy is held even if the forward did not visibly write it. On an accelerator a
+    # write may not be visible, and a later forward of its module may write it.
+    is_always_copied: bool
     address: int = 0  # of its memory, if it went through a pack hook
     values: Values | None = None  # if it has a copy
     has_changed: Callable[[], bool] | None = None  # or else a test, until the forward ends
@@ -58,17 +56,20 @@ class Tensors(State):
             state = cls(
                 found.name, found.role, weakref.ref(tensor), tensor.requires_grad,
                 version_of(tensor), tensor, found.frozen if found.is_replaced else None,
-                found.is_owned,
+                _is_always_copied(found, forward.memory),
             )  # fmt: skip
             if state.packed is not None and (data := readable(tensor)) is not None:
                 state.address = data.data_ptr()
             if not (state.requires_grad or nn.parameter.is_lazy(tensor)):
                 if _is_offloaded(tensor):
                     continue
-                if _wants_copy(found, forward.site) and (copy := Copy.of(tensor)) is not None:
+                if _wants_copy(found, forward.memory) and (copy := Copy.of(tensor)) is not None:
                     state.values = Values(found.name, copy)
                 else:
                     state.has_changed = watch_values(tensor)
+                is_rewound = state.values is not None and state.is_always_copied
+                if not (tensor.is_cpu or found.is_argument or is_rewound):
+                    forward.uncopied.append((found.name, tensor))
             states.append(state)
         return states
 
@@ -81,15 +82,14 @@ class Tensors(State):
         if self.values is not None:
             is_written = self.values.seal(forward)
             if is_written:
-                forward.wrote(self.name)
-            elif self.is_owned or not tensor.is_cpu or not limits.is_small(tensor):
-                _only_read.learn(_key(forward.site, self.name, tensor, self.is_owned))
-            if not (is_written or (self.is_owned and limits.is_small(tensor))):
+                forward.wrote(self.name, self.values.is_flag)
+            elif not self.is_always_copied or _is_large_and_replaced(tensor, forward):
                 self.values = None
+                forward.memory.is_written.setdefault(self.name, False)
         elif has_changed is not None and not is_written:
             is_written = has_changed()
         if is_written:
-            _written.learn((forward.site, self.name))
+            forward.memory.is_written[self.name] = True
             if self.values is None:
                 return _without_a_copy(self.name, tensor)
         if self.values is not None:
@@ -107,9 +107,11 @@ class Tensors(State):
         tensor = self.tensor()
         counter = tensor if self.counter is None else self.counter
         if self.values is not None:
-            self.values.rewind(replay)
+            rewind_values([self.values], replay)
         elif counter is not None and version_of(counter) != self.version:
             self._meet_change(tensor, replay)
+        if tensor is not None and is_parameter(tensor):
+            replay.weights.append(([tensor], lambda _: self.name))
         if (
             tensor is not None
             and tensor.requires_grad != self.requires_grad
@@ -121,25 +123,34 @@ class Tensors(State):
 
     def _meet_change(self, tensor: Tensor | None, replay: Replay) -> None:
         """The tensor was changed in place after the forward, and there is no copy."""
-        if self.role in (OWNED, NAMED):
-            replay.blame(f"{self.name} was changed in place after the forward")
-        elif self.packed is not None:
+        if self.packed is not None and self.role not in (OWNED, NAMED):
             # A pack hook that offloads has made a copy, which is still as it was.
             data = readable(thaw(self.packed, None, replay, self.name))  # type: ignore[arg-type]
             if data is None or data.data_ptr() == self.address:
                 raise _argument_error(replay.site, self.name)
-        elif self.role is POSITIONAL:
+            return
+        if self.role is POSITIONAL:
             raise _argument_error(replay.site, self.name)
-        else:
-            # A batch often carries tensors that the function never reads, such as the labels.
-            replay.blame(f"a tensor in {self.name} was changed in place after the forward")
-            replay.run_inside(functools.partial(self._unless_read, id(tensor), replay.site))
+        # The function may never read it, as with a batch's labels, or only after its last save.
+        spy, name = (
+            Spy({id(tensor)}),
+            f"a tensor in {self.name}" if self.role is PASSED else self.name,
+        )
+        was_read = functools.partial(spy.may_have_read, id(tensor))
+        replay.run_inside(functools.partial(_run_under, spy))
+        replay.blame(f"{name} was changed in place after the forward", was_read)
+        if self.role is PASSED:
+            replay.after_run(functools.partial(_refuse_if, was_read, replay.site, name))
 
-    def _unless_read(self, key: int, site: Site, run: Action) -> None:
-        with Spy({key}) as spy:
-            run()
-        if spy.may_have_read(key):
-            raise _argument_error(site, f"a tensor in {self.name}")
+
+def _run_under(spy: Spy, run: Action) -> None:
+    with spy:
+        run()
+
+
+def _refuse_if(was_read: Callable[[], bool], site: Site, name: str) -> None:
+    if was_read():
+        raise _argument_error(site, name)
 
 
 def _is_offloaded(tensor: Tensor) -> bool:
@@ -148,21 +159,29 @@ def _is_offloaded(tensor: Tensor) -> bool:
     return is_dense and is_freed(tensor)
 
 
-def _key(site: Site, name: str, tensor: Tensor, is_owned: bool) -> Hashable:
-    # Each layer has its own buffers, but the arguments are new in every step.
-    return site, name, id(tensor) if is_owned else 0
+def _is_always_copied(found: FoundTensor, memory: SiteMemory) -> bool:
+    if found.is_owned and limits.is_small(found.tensor):
+        return True
+    if found.is_in_focus and limits.size_of(found.tensor) <= limits.COPIED_BYTES:
+        return True
+    # Another stream may be reading an argument, so that is put back only if it was written.
+    is_written = memory.is_written.get(found.name, False)
+    return is_written and not (found.tensor.is_cpu or found.is_argument)
 
 
-def _wants_copy(found: FoundTensor, site: Site) -> bool:
+def _wants_copy(found: FoundTensor, memory: SiteMemory) -> bool:
     tensor, size = found.tensor, limits.size_of(found.tensor)
     if isinstance(tensor, nn.Parameter):
         return False
-    if size <= limits.SMALL_BYTES and (tensor.is_cpu or found.is_owned):
-        return True
-    if (site, found.name) in _written:
+    if is_written := memory.is_written.get(found.name):
         return size <= limits.MAX_COPY_BYTES
-    is_new = _key(site, found.name, tensor, found.is_owned) not in _only_read
-    return is_new and size <= limits.FIRST_COPY_BYTES
+    # On an accelerator a copy costs a kernel launch, and the site's first call shows what it needs.
+    is_worth_it = tensor.is_cpu or is_written is None or _is_always_copied(found, memory)
+    return is_worth_it and size <= limits.COPIED_BYTES
+
+
+def _is_large_and_replaced(tensor: Tensor, forward: Forward) -> bool:
+    return not limits.is_small(tensor) and forward.has_replaced(tensor)
 
 
 def changed_in_place(name: str) -> Obstacle:

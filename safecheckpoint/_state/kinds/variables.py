@@ -7,17 +7,21 @@ contents of the lists and dicts that these variables hold: people count recomput
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sized
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from types import CellType
 
+from torch import Tensor
+
 from ..._base.objects import is_a
-from ..._base.tensors import is_computed, owner_of, tensors_in
+from ..._base.tensors import has_graph, owner_of, tensors_in
 from ..._torch.engine import sequence_number
 from ..entries import MISSING, length_of
 from ..interface import Forward, Replay, State
+from ..limits import ATOMS
 from ..walk import Reach
 from ..walk.frozen import FrozenTensor, thaw
+from ..walk.opaque import Opaque, holds_graph
 from ..walk.reach import Variable
 
 _LONGEST_SEARCH = 64  # items of a list or a dict
@@ -27,6 +31,10 @@ _LONGEST_SEARCH = 64  # items of a list or a dict
 class Variables(State):
     bindings: list[tuple[Variable, object]]  # each with its value before the forward
     lengths: dict[int, int]  # of the lists and dicts among those values, by id; until the seal
+
+    @property
+    def resources(self) -> Sequence[Hashable]:  # type: ignore[override]
+        return [_key(variable) for variable, _ in self.bindings]
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -41,7 +49,7 @@ class Variables(State):
     def seal(self, forward: Forward) -> None:
         lengths, self.lengths = self.lengths, {}
         self.bindings = [
-            (variable, FrozenTensor.held(value) if is_computed(value) else value)  # type: ignore[arg-type]
+            (variable, _without_graph(value))
             for variable, value in self.bindings
             if variable.read() is value
             and not (id(value) in lengths and _collects(value, lengths[id(value)], forward))  # type: ignore[arg-type]
@@ -50,11 +58,26 @@ class Variables(State):
     def rewind(self, replay: Replay) -> None:
         for variable, frozen in self.bindings:
             today = variable.read()
-            if today is not frozen and today is not (then := thaw(frozen, today, replay, "")):
-                replay.undo(functools.partial(_write, variable, today))
-                kind = "closure variable" if is_a(variable.home, CellType) else "global"
-                replay.changed(f"{kind} {variable.name!r}")
-                _write(variable, then)
+            if today is frozen or today is (then := thaw(frozen, today, replay, variable.name)):
+                continue
+            if type(then) in ATOMS:  # It is a flag, and not a layer or an activation.
+                replay.has_flags = True
+                if replay.attempt.keeps_changes:
+                    continue
+            replay.undo(functools.partial(_write, variable, today))
+            kind = "closure variable" if is_a(variable.home, CellType) else "global"
+            replay.occupy(_key(variable), f"{kind} {variable.name!r}")
+            _write(variable, then)
+
+
+def _without_graph(value: object) -> object:
+    if is_a(value, Tensor):
+        return FrozenTensor.held(value) if has_graph(value) else value
+    # Only what can be held weakly is sure to be known again, and so to be left alone.
+    if type(value) in ATOMS or not type(value).__weakrefoffset__ or not holds_graph(value):
+        return value
+    (opaque := Opaque(value)).strip()
+    return opaque
 
 
 def _key(variable: Variable) -> tuple[int, str]:
@@ -70,7 +93,7 @@ def _collects(container: Sized, length: int, forward: Forward) -> bool:
 
 
 def _write(variable: Variable, value: object) -> None:
-    name, home, _ = variable
+    name, home = variable.name, variable.home
     if is_a(home, CellType):
         if value is MISSING:
             del home.cell_contents

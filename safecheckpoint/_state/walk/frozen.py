@@ -17,11 +17,10 @@ from types import MethodType
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._base.objects import is_a, referents
-from ..._base.tensors import has_graph, readable, tensors_in
-from ..._torch.engine import backward_retains_graph, current_backward_id
+from ..._base.objects import is_a
+from ..._base.tensors import has_graph, readable
 from ..._torch.tensors import is_wrapper
 from ..entries import (
     COLLECTIONS,
@@ -38,13 +37,14 @@ from ..entries import (
     same_items,
 )
 from ..interface import Replay
-from ..limits import ARGUMENT_OBJECTS, ATOMS
 
 # Nothing is lost by making one of these anew, so they need no handle on their original.
 _REBUILT = frozenset({*MAPPINGS, *COLLECTIONS, collections.defaultdict})
 
 
 class Frozen:
+    __slots__ = ()
+
     def thaw(self, current: object, replay: Replay, name: str) -> object:
         """The recorded value. ``current`` is whatever stands in its place today."""
         raise NotImplementedError
@@ -96,13 +96,10 @@ class FrozenTensor(Frozen):
         frozen.original = weakref.ref(tensor)
         return frozen
 
-    def let_go(self, replacement: Callable[[], Tensor]) -> None:
-        """Stop holding the data. Once the original has died, the replacement stands in for it."""
-        original = self.original
-        self.fetch = replacement
-        self.original = lambda: (
-            replacement() if (tensor := original and original()) is None else tensor
-        )
+    def let_go(self) -> None:
+        """Stop holding the values. A stand-in still has the shape, the dtype and the device."""
+        data = self.fetch()
+        self.fetch = functools.partial(_blank, data.shape, data.dtype, data.device)
 
     def thaw(self, current: object, replay: Replay, name: str) -> Tensor:
         # An offloader counts on one unpack for each pack, however many attempts there are.
@@ -122,6 +119,10 @@ class FrozenTensor(Frozen):
                 tensor = tensor.view_as(tensor)
         vars(tensor).update(self.attributes)
         return tensor
+
+
+def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
 @dataclass(eq=False)
@@ -213,7 +214,7 @@ class FrozenObject(Frozen):
             frozen.blank = functools.partial(collections.deque, maxlen=value.maxlen)
         elif kind not in _REBUILT:
             frozen.blank = functools.partial(object.__new__, kind)
-            frozen.original = weakref.ref(value) if _can_stand_in(kind) else lambda: value
+            frozen.original = weakref.ref(value) if can_stand_in(kind) else lambda: value
         return frozen
 
     def thaw(self, current: object, replay: Replay, name: str) -> object:
@@ -231,58 +232,6 @@ class FrozenObject(Frozen):
         return target
 
 
-def _can_stand_in(kind: type) -> bool:
+def can_stand_in(kind: type) -> bool:
     is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
     return is_plain and bool(kind.__weakrefoffset__)
-
-
-@dataclass(eq=False)
-class _UntilBackward(Frozen):
-    """A replaced value with a graph that cannot be cut off, as in a closure.
-
-    It is held until a backward has used it. A later one gets today's value, and the check decides.
-    """
-
-    value: object  # frozen; MISSING once it has been let go
-
-    def thaw(self, current: object, replay: Replay, name: str) -> object:
-        value = self.value
-        if current_backward_id() != -1 and not backward_retains_graph():
-            self.value = MISSING
-        if value is MISSING:
-            replay.blame(f"the value that {name} had before the forward is no longer held")
-        return current if value is MISSING else thaw(value, current, replay, name)
-
-
-def without_graphs(value: object) -> object:
-    """The form in which to hold a frozen value that the forward has replaced.
-
-    The walk holds some objects as they are, such as a ``Distribution``. Once replaced, they are
-    held by us alone, and their graph leads to the step before, which holds its own, and so on.
-    """
-    if type(value) in ATOMS or type(value) is FrozenTensor:
-        return value
-    value = _detached(value, ARGUMENT_OBJECTS)
-    held = referents(value, (Tensor, nn.Module))
-    return _UntilBackward(value) if any(is_a(t, Tensor) and has_graph(t) for t in held) else value
-
-
-def _detached(value: object, levels: int) -> object:
-    """A copy of a value without its graphs, as far as it can be copied."""
-    if is_a(value, Tensor):
-        if not has_graph(value):
-            return value
-        return FrozenTensor.of(value, value.detach).stand_in(value)
-    if is_a(value, (Frozen, nn.Module)) or not levels:
-        return value
-    if not any(map(has_graph, tensors_in(value))):
-        return value
-    if type(value) is dict:
-        return {key: _detached(item, levels - 1) for key, item in value.items()}
-    if type(value) is list or type(value) is tuple or type(value) is Contents:
-        return type(value)([_detached(item, levels - 1) for item in value])
-    if not _can_stand_in(type(value)):
-        return value
-    stand_in, attributes = object.__new__(type(value)), Attributes(value).read()
-    Attributes(stand_in).write({k: _detached(v, levels - 1) for k, v in attributes.items()})
-    return stand_in

@@ -16,6 +16,8 @@ from ..entries import MISSING, Entries
 from .focus import Focus
 from .forest import Forest
 from .frozen import FrozenCall, FrozenEntries, FrozenTensor
+from .names import Names
+from .opaque import Opaque
 from .tree import Tree
 
 
@@ -41,6 +43,7 @@ class FoundTensor:
     role: Role  # the first in which it was found
     frozen: FrozenTensor | None = None  # its frozen form, if it is not held as it is
     is_owned: bool = False  # whether it is an attribute, perhaps as well as an argument
+    is_in_focus: bool = False  # whether it belongs to a module that the call is expected to use
     is_named: bool = False  # whether a closure or a global has it, perhaps as well
 
     @property
@@ -92,6 +95,7 @@ class Variable(NamedTuple):
     name: str
     home: CellType | dict[str, object]  # its cell, or its module's globals
     is_assigned: bool  # whether the code that reads it also assigns it
+    names: Names  # the attributes that the code takes from it
 
     def read(self) -> object:
         if not isinstance(self.home, CellType):
@@ -108,7 +112,9 @@ class Reach(NamedTuple):
     tensors: Mapping[int, FoundTensor]  # all other tensors, by id
     entries: Sequence[FoundEntries]  # the containers and objects that the call owns
     oversized: Sequence[Sized]  # containers that it owns, and that were too long to freeze
+    opaque: Sequence[Opaque]  # what it owns and holds as it is
     variables: Sequence[Variable]
+    named: Sequence[Variable]  # those of them that can change in a way that is not rewound
     functions: Sequence[FunctionType]  # the code that it is known to run, torch's own aside
     # What the walk does not look into, such as generators and arrays; with a name and a role.
     others: Sequence[tuple[object, str, Role]]
@@ -136,8 +142,5 @@ class Reach(NamedTuple):
 
     @property
     def identities(self) -> tuple[int, ...]:
-        """The ids of the things that a recompute may rewind, modules aside."""
-        if not (self.entries or self.variables):
-            return tuple(self.tensors)
-        owners = [id(found.owner) for found in self.entries]
-        return *self.tensors, *owners, *[id(variable.home) for variable in self.variables]
+        """The ids of the things that a recompute may rewind, modules and variables aside."""
+        return *self.tensors, *[id(found.owner) for found in self.entries]

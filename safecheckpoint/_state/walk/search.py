@@ -110,7 +110,7 @@ class Searcher:
             children = (partial.func, *partial.args, *partial.keywords.values())
         elif issubclass(kind, (tuple, *CONTAINERS)):
             if self.fits(cast(Sized, value)):
-                items = list(_items_of(value))
+                items = list(items_of(value))
                 passed = passed_over(items, limits.MAX_NAMED_TENSORS)
                 if not self.take_modules(items):
                     children = [item for item in items if type(item) not in passed]
@@ -140,8 +140,9 @@ class Searcher:
             except ValueError:  # It is not assigned yet.
                 continue
             if name != "__class__":
-                self.variables.append(Variable(name, cell, name in uses.assigned))
-                self.search(value, name, objects, level, uses.attributes.get(name, NOTHING))
+                names = uses.attributes.get(name, NOTHING)
+                self.variables.append(Variable(name, cell, name in uses.assigned, names))
+                self.search(value, name, objects, level, names)
         if not is_users:
             return
         self.functions.append(function)
@@ -150,15 +151,16 @@ class Searcher:
         for name in uses.globals:
             if name not in namespace or type(value := namespace[name]) is type(sys):
                 continue
-            self.variables.append(Variable(name, namespace, name in uses.assigned))
+            names = uses.attributes[name]
+            self.variables.append(Variable(name, namespace, name in uses.assigned, names))
             # Following imported functions would lead through whole libraries.
             if type(value) is not FunctionType or value.__globals__ is namespace:
-                self.search(value, name, objects, level, uses.attributes[name])
+                self.search(value, name, objects, level, names)
             elif hasattr(value, "__wrapped__"):
                 self.search(value, name, 0, level)
 
 
-def _items_of(container: object) -> Iterable[object]:
+def items_of(container: object) -> Iterable[object]:
     if is_a(container, tuple):
         return tuple.__iter__(container)
     entries = Items(container, selection(container, None)).read()

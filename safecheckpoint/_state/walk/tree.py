@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress, count, repeat
 from operator import is_, is_not, itemgetter, ne, not_
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -153,6 +153,8 @@ class Tree:
             return True
         if type(value) is FunctionType:
             return is_torchs(value) and not value.__closure__
+        if type(value) is BuiltinFunctionType:
+            return not is_a(value.__self__, Tensor)
         if not is_a(value, Tensor) or value.requires_grad:
             return False
         if nn.parameter.is_lazy(value):

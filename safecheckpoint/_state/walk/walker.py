@@ -33,6 +33,7 @@ from .frozen import (
     FrozenTuple,
 )
 from .names import Names, taken_from_self, union
+from .opaque import Opaque
 from .reach import (
     NAMED,
     OWNED,
@@ -68,8 +69,8 @@ def walk(
     call = walker.freeze_call(function, args, kwargs, POSITIONAL, 0)
     walker.record_modules(site, (function, *args, *kwargs.values()))
     return Reach(
-        call, walker.forests, walker.tensors, walker.entries, walker.oversized, walker.variables,
-        walker.functions, walker.others,
+        call, walker.forests, walker.tensors, walker.entries, walker.oversized, walker.opaque,
+        walker.variables, walker.left_alone(), walker.functions, walker.others,
     )  # fmt: skip
 
 
@@ -81,8 +82,19 @@ class _Walker(Searcher):
         self.forests: list[FoundForest] = []
         self.entries: list[FoundEntries] = []
         self.oversized: list[Sized] = []
+        self.opaque: list[Opaque] = []
+        self.is_in_focus = False  # whether what is being frozen belongs to a block in focus
         self.frozen_names: dict[int, Names] = {}  # the attributes that are frozen so far, by id
         self.called: nn.Module | None = None  # the module that is the function itself
+
+    def left_alone(self) -> list[Variable]:
+        """The variables that the code assigns, or whose contents can change and are not frozen."""
+        return [
+            variable
+            for variable in self.variables
+            if variable.is_assigned
+            or (id(value := variable.read()) not in self.frozen and _has_contents(type(value)))
+        ]
 
     def record_modules(self, site: Hashable, given: Sequence[object]) -> None:
         def focus_in(forest: Hashable) -> Focus:
@@ -124,6 +136,7 @@ class _Walker(Searcher):
         self.forests.append(found)
         for number in forest.deep_trees:
             tree = forest.trees[number]
+            self.is_in_focus = len(forest.trees) == 1 or number in (focus.trees or ())
             found.live[number] = values = tree.deep_values()
             found.frozen[number] = [
                 self.freeze(value, name, OWNED, limits.ATTRIBUTE_OBJECTS, 0)
@@ -178,7 +191,7 @@ class _Walker(Searcher):
             return self.freeze_tensor(value, name, role)  # type: ignore[arg-type]
         if issubclass(kind, nn.Module) or kind is FunctionType or level > limits.MAX_NESTING:
             self.search(value, name, limits.NAMED_OBJECTS, level, names)
-            return value
+            return value if issubclass(kind, nn.Module) else self.as_it_is(value, role)
         # An object that was frozen in part may be needed again, with more of its attributes.
         if key in self.frozen and self.frozen_names.get(key) is None:
             return self.frozen[key]
@@ -192,12 +205,15 @@ class _Walker(Searcher):
                 self.called = value.__self__
             owner = self.freeze(value.__self__, name, OWNED, objects, level + 1, taken)
             self.search(value.__func__, name, limits.NAMED_OBJECTS, level + 1)
-            frozen = FrozenMethod(value, owner) if is_a(owner, Frozen) else value
+            if is_a(owner, nn.Module):
+                return value
+            frozen = FrozenMethod(value, owner) if is_a(owner, FrozenObject) else value
         elif issubclass(kind, tuple):
             if self.fits(items := cast("tuple[object, ...]", value)):
                 parts = self.freeze_all(items, name, role, objects, level + 1)
-                if any(is_a(part, Frozen) for part in parts):
-                    frozen = FrozenTuple(key, kind, parts)
+                if not any(is_a(part, Frozen) for part in parts):
+                    return self.frozen.setdefault(key, value)
+                frozen = FrozenTuple(key, kind, parts)
         elif issubclass(kind, CONTAINERS) and not self.fits(cast(Sized, value)):
             self.oversized.append(cast(Sized, value))
         elif issubclass(kind, CONTAINERS) or key in self.frozen or (objects and is_plain(kind)):
@@ -206,14 +222,26 @@ class _Walker(Searcher):
             self.search(value, name, 0, level)
         else:
             self.others.append((value, name, role))
-        self.frozen[key] = frozen
+        frozen = self.frozen[key] = self.as_it_is(value, role) if frozen is value else frozen
         return frozen
+
+    def as_it_is(self, value: object, role: Role) -> object:
+        """An argument is held as torch's checkpoint holds it. An attribute must hold no graph."""
+        if role is not OWNED:
+            return value
+        self.opaque.append(opaque := Opaque(value))
+        return opaque
 
     def freeze_all(
         self, values: Iterable[object], name: str, role: Role, objects: int, level: int
     ) -> list[object]:
         values = list(values)
         passed = passed_over(values, limits.MAX_OWNED_TENSORS)
+        if role is OWNED and passed is not ATOMS:  # Such tensors are not watched, but may leak.
+            values = [
+                FrozenTensor.held(v) if type(v) is Tensor and v.requires_grad else v for v in values
+            ]
+            passed |= {FrozenTensor}
         if passed.issuperset(map(type, values)) or self.take_modules(values):
             return values
         freeze = self.freeze
@@ -231,6 +259,7 @@ class _Walker(Searcher):
             elif has_graph(tensor) or (type(tensor) is Tensor and not limits.is_small(tensor)):
                 found.frozen = FrozenTensor.held(tensor)
         found.is_owned |= role is OWNED
+        found.is_in_focus |= self.is_in_focus
         return found.frozen or tensor
 
     def freeze_argument(self, tensor: Tensor, role: Role) -> FrozenTensor | None:
@@ -292,6 +321,12 @@ class _Walker(Searcher):
             if type(item) not in ATOMS:
                 name = f"{frozen.kind.__name__}.{key}"
                 attributes.values[key] = self.freeze(item, name, role, objects, level)
+
+
+def _has_contents(kind: type) -> bool:
+    if kind in ATOMS or kind is FunctionType:
+        return False
+    return issubclass(kind, (tuple, *CONTAINERS)) or is_plain(kind)
 
 
 def _calls(module: nn.Module) -> tuple[object, ...]:

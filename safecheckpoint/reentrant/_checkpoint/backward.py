@@ -18,8 +18,8 @@ from torch.autograd.graph import Node
 
 from ..._base.errors import Obstacle
 from ..._base.tensors import has_graph, owner_of, tensors_in
-from ..._call import Call, Rerun
-from ..._check.verdict import mismatch_error
+from ..._call import Call, Rerun, recompute_checked
+from ..._check.messages import mismatch_error
 from ..._saved.slot import Metadata, describe, metadata_of
 from ..._state.walk.frozen import thaw
 from ..._torch.engine import LeafNode, leaf_tensor, next_sequence_number, sequence_number
@@ -64,7 +64,7 @@ class Checkpointed:
                     "optimizer.step() before backward()",
                     "make that change after the backward",
                 )
-        outputs, inputs = self.call.recompute(self._recompute)
+        outputs, inputs = recompute_checked(self.call, self._recompute)
         roots, given = [], []
         for output, gradient in zip(outputs, gradients, strict=True):
             if gradient is not None and output is None:
@@ -112,12 +112,12 @@ class Checkpointed:
             output = by_place.get(place)
             if output is None and isinstance(place, int):
                 problem = f"it returned only {len(returned)} tensors when it was recomputed"
-                raise mismatch_error(self.call.check, problem, rerun.replay.causes, True)
+                raise mismatch_error(self.call.check, problem, self.call.clues(rerun.replay), True)
             if output is original():  # The forward's is still in that place.
                 output = None
             now = metadata if output is None else metadata_of(output)
             if now != metadata and self.call.check.compares_metadata:
-                rerun.other_metadata = (
+                rerun.evidence.other_metadata = (
                     f"one of its outputs had {describe(metadata)} in the forward, but "
                     f"{describe(now)} when recomputed"
                 )

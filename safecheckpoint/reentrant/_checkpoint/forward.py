@@ -29,7 +29,7 @@ from .reads import Reads, can_have_gradient, is_differentiable, substituted
 from .stored import tensors_by_place
 
 T = TypeVar("T")
-_ONLY_OUTPUTS = Choice(has_outputs=True)
+_ONLY_OUTPUTS = Choice()
 
 
 def run_without_graph(
@@ -62,7 +62,7 @@ def run_without_graph(
             outputs = _find_outputs(node, tensors_in(output), stored, reads, first_node)
             if sources := _find_sources(node, reach, reads, outputs, first_node):
                 _attach(node, outputs, sources, reads, first_node)
-        if obstacle := call.seal((), None) or obstacle:
+        if obstacle := call.seal((), None, reads.met_function) or obstacle:
             raise site.error(
                 "it cannot be replayed, and there is no graph to keep",
                 obstacle.cause,

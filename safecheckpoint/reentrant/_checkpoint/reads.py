@@ -64,7 +64,7 @@ class Reads(TorchFunctionMode):
         self._constants: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._overwritten: set[int] = set()  # the ids of former constants
         self.sources_seen = 0  # also those that have died since
-        self.called_backward = self.met_unknown = False
+        self.called_backward = self.met_unknown = self.met_function = False
         self._no_grad_blocks = 0  # the function's own, inside ours
         # Whether it has used set_grad_enabled, whose argument may differ once gradients are on.
         self._mode_is_unknown = False
@@ -92,6 +92,7 @@ class Reads(TorchFunctionMode):
             self._no_grad_blocks += step or 0
             self._mode_is_unknown |= step is None and not torch.is_grad_enabled()
         self.called_backward = self.called_backward or func in _BACKWARDS
+        self.met_function = self.met_function or is_inside_function()
         results = _flat((args[0] if func is Tensor.__setitem__ else output,))
         if not (made := [tensor for tensor in results if can_have_gradient(tensor)]):
             return

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from .._torch.engine import at_end_of_backward, current_backward_id
 from .._torch.modes import unobserved
 from .samples import Samples, move_to_cpu
-from .verdict import Verdict
 
 
 class _Ending:
@@ -49,14 +48,6 @@ def _ending() -> _Ending:
         ending = _endings[key] = _Ending()
         at_end_of_backward(ending)
     return ending
-
-
-def enforce_at_end(verdict: Verdict) -> None:
-    def check() -> None:
-        verdict.judge()
-        verdict.enforce()
-
-    check_at_end(verdict.samples, check)
 
 
 def check_at_end(samples: Sequence[Samples], check: Callable[[], None]) -> None:

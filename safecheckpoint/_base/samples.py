@@ -15,10 +15,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.elements import Sample, bytes_of, read_sample, sample_of, sampling_order
-from .._base.tensors import readable
 from .._torch.devices import keep_for_current_stream
 from .._torch.modes import bare_kernels
+from .elements import Sample, bytes_of, read_sample, sample_of, sampling_order
+from .tensors import readable
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
 # the last digit, and later operators magnify that.
@@ -49,8 +49,7 @@ class Difference(NamedTuple):
     """How two samples of one tensor differ."""
 
     description: str  # for the message
-    elements: list[int]  # which of the sampled elements differ
-    is_partial: bool  # whether some others agree
+    is_widespread: bool  # whether most elements differ, leaving aside those that are 0 in both
 
 
 class _Batch(NamedTuple):
@@ -72,6 +71,10 @@ class Samples:
     batches: list[_Batch] = field(default_factory=list)
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # see ``sampling_order``
 
+    @property
+    def is_from_accelerator(self) -> bool:
+        return bool(self.orders)
+
     def take(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
         """Sample some tensors. Call ``join`` before any of them changes, or is to be freed."""
         on_cpu, is_exact = self.on_cpu, self.is_exact
@@ -83,6 +86,13 @@ class Samples:
                 data = tensor if type(tensor) is Tensor else readable(tensor)
                 self.views[key] = sample
                 self.orders[key] = sampling_order(tensor if data is None else data)
+
+    def take_whole(self, key: int, data: Tensor, to_cpu: bool) -> None:
+        """The same with every element of a dense tensor."""
+        if to_cpu:
+            self.on_cpu[key] = data.dtype, bytes_of(data)
+        else:
+            self.views[key] = data.reshape(-1)
 
     def join(self) -> None:
         if not self.views:
@@ -140,21 +150,22 @@ def _magnitude(sample: Tensor) -> float:
 
 def compare(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> Difference | None:
     if a.shape != b.shape:
-        return Difference("its size differs", [], False)
+        return Difference("its size differs", True)
     is_float = a.is_floating_point() or a.is_complex()
     first, second = (_widen(a), _widen(b)) if is_float else (a, b)
     same = (first == second) | (first.isnan() & second.isnan())
     if same.all():
         return None
+    half = int(((first != 0) | (second != 0)).sum()) / 2
     if not is_float:
-        return Difference("its elements differ", [], False)
+        return Difference("its elements differ", int((~same).sum()) > half)
     gap = (first - second).masked_fill(same, 0)
     if gap.isfinite().all() and _magnitude(gap) <= tolerance * _magnitude(first) + floor:
         return None
     distance = gap.abs().nan_to_num(torch.inf)
     worst, apart = int(distance.argmax()), distance > tolerance * first.abs().nan_to_num(0.0, 0.0)
     description = f"an element was {first[worst].item():.8g} and is now {second[worst].item():.8g}"
-    return Difference(description, apart.nonzero().flatten().tolist(), not apart.all())
+    return Difference(description, int(apart.sum()) > half)
 
 
 def move_to_cpu(many: Iterable[Samples]) -> None:

@@ -1,0 +1,38 @@
+"""What the earlier calls of a call site have taught.
+
+None of it is certain to hold for the next call. So it only says where to look more closely, or
+which of two ways to try first, and the call itself must then bear that out.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .errors import Site
+from .lessons import Lessons
+
+
+@dataclass(eq=False, slots=True)
+class SiteMemory:
+    # The writes, by name, that were rewound with a good result. On an accelerator, a call with any
+    # other write is judged at once, so that it can still have a second attempt.
+    trusted: set[str] = field(default_factory=set)
+    # Whether a recompute has needed state that was skipped as unused. See ``Replay.skip``.
+    rewinds_everything: bool = False
+    # Whether its passes have differed in a way that was no error. Other attempts would not help.
+    is_inexact: bool = False
+    # Whether its saved tensors have differed, so that its outputs must decide.
+    runs_to_end: bool = False
+    # Whether each tensor that is not always copied was written, by name, once that is known.
+    is_written: dict[str, bool] = field(default_factory=dict)
+    # The large tensors that it replaces, by name, and whether a read of one could be seen.
+    replaces: dict[str, bool] = field(default_factory=dict)
+
+
+_memories = Lessons[SiteMemory]()
+
+
+def memory_of_site(site: Site) -> SiteMemory:
+    if (memory := _memories.get(site)) is None:
+        _memories.learn(site, memory := SiteMemory())
+    return memory

@@ -1,0 +1,119 @@
+"""A call's recompute, and the further attempts if that fails.
+
+Rewinding can itself be what is wrong. State that was skipped as unused may have been needed. Or
+set-up code has marked itself as done in a place that is out of reach, such as a cache, so that
+undoing its work leaves it half done. So a recompute that does not agree exactly is tried in those
+other ways. If none agrees exactly, the verdict on the closest says whether the run may go on.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar, cast
+
+import torch
+
+from .._base.errors import add_note, warn_once
+from .._check.verdict import Finding
+from .._state import Attempt
+from .._torch.modes import unobserved
+from .call import Call, Outcome, Rerun
+
+T = TypeVar("T")
+
+
+def recompute_checked(call: Call, run: Callable[[Rerun], T]) -> T:
+    """Have ``run`` repeat the call under the state that the forward saw, and check it."""
+    if torch.is_inference_mode_enabled():  # The backward is under it, and would save nothing.
+        with torch.inference_mode(False):
+            return recompute_checked(call, run)
+    started = time.perf_counter()
+    outcomes = [call.attempt(run, call.first_attempt())]
+    try:
+        outcome = outcomes[0] if outcomes[0].is_exact else _recover(call, run, outcomes)
+        if outcome.replay.is_trial and not outcome.replay.attempt.keeps_writes:
+            call.memory.trusted.update(call.writes)
+        for doubt in outcome.replay.doubts():
+            _warn_of_doubt(call, doubt)
+        if call.row is not None:
+            call.row.count_recompute(time.perf_counter() - started, outcome.replay.rewound)
+        return cast(T, outcome.result)
+    finally:
+        for outcome in outcomes:  # A traceback would hold these frames, and so all of this.
+            outcome.error = outcome.result = None
+
+
+def _recover(call: Call, run: Callable[[Rerun], object], outcomes: list[Outcome]) -> Outcome:
+    """Add further attempts to ``outcomes``, and return the one to go on with, or raise."""
+    first = outcomes[0]
+
+    def try_again(attempt: Attempt, to_the_end: bool = False) -> Outcome:
+        outcomes[-1].result = None  # Two runs' activations would double the region's peak.
+        outcomes.append(call.attempt(run, attempt, first, to_the_end))
+        return outcomes[-1]
+
+    may_retry = first.replay.can_retry and not isinstance(first.error, torch.OutOfMemoryError)
+    for attempt in _other_ways(call, first) if may_retry else ():
+        if try_again(attempt).is_exact:
+            call.memory.rewinds_everything |= not attempt.keeps_writes and first.replay.has_skipped
+            return outcomes[-1]
+    best = _closest(outcomes)
+    if may_retry and best.verdict is not None and best.verdict.outputs_could_decide:
+        best = try_again(best.replay.attempt, to_the_end=True)
+        # If even the saved tensors agree now, they get their values only after the last save.
+        call.memory.runs_to_end |= best.is_exact
+    elif best is not outcomes[-1] and _lets_the_run_go_on(call, best):
+        best = try_again(best.replay.attempt)
+    _enforce(call, best)
+    return best
+
+
+def _other_ways(call: Call, first: Outcome) -> Iterator[Attempt]:
+    is_tolerable = first.finding < Finding.UNDECIDED or not call.check.values_count
+    is_as_usual = call.memory.is_inexact and is_tolerable and first.error is None
+    if is_as_usual or first.finding is Finding.LOSSY_HOOKS:
+        return
+    replay = first.replay
+    everything, keeps_writes, _ = replay.attempt
+    if replay.has_skipped:
+        yield Attempt(True, keeps_writes)
+    if call.writes:
+        yield Attempt(everything, not keeps_writes)
+        if replay.has_skipped:
+            yield Attempt(True, not keeps_writes)
+    if replay.has_repeated_a_write:  # The caller may be the one who cleared the flag.
+        yield Attempt(everything, keeps_writes=True, keeps_changes=True)
+
+
+def _closest(outcomes: list[Outcome]) -> Outcome:
+    """The fullest rewind, unless another attempt is within rounding and that one is not."""
+    fullest = next(
+        (o for o in reversed(outcomes) if not o.replay.attempt.keeps_writes), outcomes[0]
+    )
+    return next((o for o in (fullest, *outcomes) if o.finding <= Finding.ROUNDING), fullest)
+
+
+def _lets_the_run_go_on(call: Call, outcome: Outcome) -> bool:
+    is_lenient = call.options.on_mismatch == "warn" or not call.check.values_count
+    return outcome.error is None and (is_lenient or outcome.finding < Finding.DIFFERENT)
+
+
+def _warn_of_doubt(call: Call, doubt: str) -> None:
+    message = (
+        f"{call.site}: {doubt}, and the recompute has read it. The samples of the two passes "
+        "agree, but they can miss a few elements, so its gradients may be wrong. Make that change "
+        "after the backward."
+    )
+    warn_once(call.site, doubt, message)
+
+
+def _enforce(call: Call, outcome: Outcome) -> None:
+    if outcome.error is not None:
+        clues = call.clues(outcome.replay)
+        note = f"Raised while recomputing {call.site}.{clues.aside()}{clues.on_writes()}"
+        add_note(outcome.error, note)
+        raise outcome.error
+    if outcome.verdict is not None:
+        with unobserved():
+            outcome.verdict.enforce()

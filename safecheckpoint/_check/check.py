@@ -1,0 +1,154 @@
+"""What a forward leaves for the comparison with its recompute.
+
+A sample's key is its slot's index for a saved tensor, and ``-1 - n`` for the n-th output. The
+arguments that went through the user's saved-tensor hooks have keys below those.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .._base.errors import Site
+from .._base.samples import TOLERANCE, Samples
+from .._base.site_memory import SiteMemory
+from .._base.tensors import is_capturing
+from .._options import Options
+from .._saved.slot import Slot
+from .._torch.devices import autocast_devices
+from .._torch.tensors import version_of
+from .choose import Choice, extent_of
+from .trace import Trace
+
+_FIRST_ARGUMENT = -(2**32)
+
+
+def is_saved(key: int) -> bool:
+    return key >= 0
+
+
+def is_output(key: int) -> bool:
+    return _FIRST_ARGUMENT < key < 0
+
+
+def is_argument(key: int) -> bool:
+    return key <= _FIRST_ARGUMENT
+
+
+def of_outputs(outputs: Iterable[Tensor]) -> Iterable[tuple[int, Tensor]]:
+    return zip(itertools.count(-1, -1), outputs)
+
+
+def of_arguments(arguments: Iterable[Tensor | None]) -> Iterable[tuple[int, Tensor]]:
+    keys = itertools.count(_FIRST_ARGUMENT, -1)
+    return [
+        (key, tensor) for key, tensor in zip(keys, arguments, strict=False) if tensor is not None
+    ]
+
+
+class Check:
+    """The forward's side of the comparison."""
+
+    # The slots that were sampled as they were saved. The recompute's are then sampled so too.
+    sampled_at_save: frozenset[int] = frozenset()
+
+    def __init__(
+        self, site: Site, memory: SiteMemory, options: Options, accelerator: str | None
+    ) -> None:
+        self.site, self.memory, self.options = site, memory, options
+        level = options.determinism_check
+        self.trace = Trace(level == "exact") if options.debug else None
+        self.compares_metadata = level != "none"
+        # Whether the user asked for values to be compared. They may be compared in any case, to
+        # see that rewinding did no harm, but then a difference is no error.
+        self.values_count = level in ("default", "exact") and not (accelerator and is_capturing())
+        self._may_capture = accelerator is not None
+        self.samples = Samples(level == "exact") if self.values_count else None
+        self.choice = _NOT_CHOSEN
+        self.tolerance = _autocast_tolerance(accelerator)
+
+    @property
+    def needs_outputs(self) -> bool:
+        return self.choice.needs_outputs or (self.samples is not None and self.samples.is_exact)
+
+    def sample_arguments(self, packed: Mapping[int, Tensor]) -> Sequence[int]:
+        """A hook that compresses them changes every later value, by the user's own choice."""
+        if self.samples is None:
+            return ()
+        self.samples.take(of_arguments(packed.values()))
+        return list(packed)
+
+    def sample_at_save(self, slot: Slot) -> None:
+        """For a tensor that is about to be released, before it is known whether it is compared."""
+        if self.samples is not None and slot.anchor is None and slot.tensor is not None:
+            self.sampled_at_save |= {slot.index}
+            self.samples.take([(slot.index, slot.tensor)])
+            self.samples.join()
+
+    def follow(self, choice: Choice, slots: Sequence[Slot], outputs: Sequence[Tensor]) -> None:
+        """At the forward's exit. ``sample`` must be called before the outputs can change."""
+        self.choice = choice
+        if self.samples is not None:
+            self.samples.take(of_outputs(outputs))
+            # Compiled code saves nothing differentiable, but its dtypes still tell its precision.
+            for index in choice.opaque:
+                self.tolerance = max(self.tolerance, TOLERANCE.get(slots[index].metadata[0], 0.0))
+
+    def sample(self, slots: Iterable[Slot]) -> None:
+        """Just before these tensors are released."""
+        if self.samples is not None:
+            # One that was changed in place is an error only if the backward asks for it.
+            compared = self.choice.compared
+            self.samples.take(
+                [
+                    (slot.index, slot.tensor)
+                    for slot in slots
+                    if slot.index in compared
+                    and slot.tensor is not None
+                    and version_of(slot.tensor) == slot.version
+                ]
+            )
+            self.samples.join()
+
+    def takes_samples(self) -> bool:
+        """Whether a recompute that ran now would have its values compared."""
+        is_ready = self.samples is not None and self.choice is not _NOT_CHOSEN
+        return is_ready and not (self._may_capture and is_capturing())
+
+    def blank(self) -> Samples | None:
+        """Where a recompute collects its samples, if it is to take any."""
+        return Samples(self.samples.is_exact) if self.samples and self.takes_samples() else None
+
+    def is_same(self, now: Samples | None) -> bool:
+        """Whether a recompute's samples are all at hand, and are the forward's bit for bit."""
+        if now is None or self.samples is None:
+            return True
+        return not now.batches and now.on_cpu.items() <= self.samples.on_cpu.items()
+
+    def sampled_late(self, saved: Mapping[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
+        """Those of a recompute's tensors that it must sample when it ends."""
+        found = [(i, saved[i]) for i in self.choice.compared - self.sampled_at_save if i in saved]
+        then = {} if self.samples is None else self.samples.on_cpu
+        for index, first in self.choice.aliases.items():
+            if index not in saved or first not in then or first in self.sampled_at_save:
+                continue
+            if first in self.choice.compared and (
+                first not in saved or extent_of(saved[index]) != extent_of(saved[first])
+            ):
+                then[index] = then[first]
+                found.append((index, saved[index]))
+        return found
+
+
+_NOT_CHOSEN = Choice()
+
+
+def _autocast_tolerance(accelerator: str | None) -> float:
+    tolerance = 0.0
+    for device in autocast_devices(accelerator):
+        if torch.is_autocast_enabled(device):
+            tolerance = max(tolerance, TOLERANCE[torch.get_autocast_dtype(device)])
+    return tolerance

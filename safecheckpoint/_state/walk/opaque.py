@@ -1,0 +1,89 @@
+"""Holding an object that the walk does not look into, such as a ``Distribution`` or a closure.
+
+If it has a graph, that leads to an earlier step's regions, which hold the object of the step before
+that, and so on. So once the forward has ended, such an object is held only weakly, beside a copy
+without the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
+
+from torch import Tensor, nn
+
+from ..._base.objects import is_a, referents
+from ..._base.tensors import has_graph
+from ..entries import MISSING, Attributes
+from ..interface import Replay
+from ..limits import MAX_NESTING
+from .frozen import Frozen, FrozenTensor, can_stand_in
+
+
+@dataclass(eq=False, slots=True)
+class Opaque(Frozen):
+    value: object  # the original, or its copy; MISSING if it could not be copied
+    original: Callable[[], object] | None = None  # gives the original, once only a copy is held
+
+    def strip(self) -> None:
+        """Call this when the forward has ended, as that may have given the object its graph."""
+        if not holds_graph(value := self.value):
+            return
+        if type(value).__weakrefoffset__:
+            self.original = weakref.ref(value)
+        copy = _detached(value, MAX_NESTING, {})
+        self.value = MISSING if holds_graph(copy) else copy
+
+    def thaw(self, current: object, replay: Replay, name: str) -> object:
+        if self.original is not None and (original := self.original()) is not None:
+            return original
+        if self.value is not MISSING:
+            return self.value
+        if self.original is not None:
+            replay.blame(f"the value that {name} had before the forward is no longer held")
+        return current
+
+
+def holds_graph(value: object) -> bool:
+    held = referents(value, (Tensor, nn.Module))
+    return any(is_a(each, Tensor) and has_graph(each) for each in held)
+
+
+def _detached(value: object, levels: int, copies: dict[int, object]) -> object:
+    """A copy of a value without its graphs, as far as it can be copied."""
+    if id(value) not in copies:
+        copies[id(value)] = value  # An object that leads back to itself is not followed again.
+        if levels and holds_graph(value):
+            copies[id(value)] = _copy(value, lambda part: _detached(part, levels - 1, copies))
+    return copies[id(value)]
+
+
+def _copy(value: object, detach: Callable[[object], object]) -> object:
+    if is_a(value, Tensor):
+        return FrozenTensor.of(value, value.detach).stand_in(value)
+    if type(value) is dict:
+        return {key: detach(item) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(detach, value))
+    if type(value) is functools.partial:
+        keywords = {key: detach(item) for key, item in value.keywords.items()}
+        return functools.partial(detach(value.func), *map(detach, value.args), **keywords)  # type: ignore[arg-type, operator, misc]
+    if type(value) is MethodType:
+        return MethodType(value.__func__, detach(value.__self__))
+    if type(value) is BuiltinMethodType:
+        return getattr(detach(value.__self__), value.__name__)
+    if type(value) is CellType:
+        return CellType(detach(value.cell_contents))
+    if type(value) is FunctionType:
+        parts = detach(value.__defaults__), detach(value.__closure__)
+        function = FunctionType(value.__code__, value.__globals__, value.__name__, *parts)  # type: ignore[arg-type]
+        function.__kwdefaults__ = value.__kwdefaults__
+        return function
+    if not can_stand_in(type(value)):
+        return value
+    stand_in, attributes = object.__new__(type(value)), Attributes(value).read()
+    Attributes(stand_in).write({key: detach(item) for key, item in attributes.items()})
+    return stand_in

@@ -1,0 +1,67 @@
+"""Finding the writes that no version counter shows, such as those through ``.data``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+
+import torch
+from torch import Tensor
+
+from .._base.deferred import check_at_end
+from .._base.samples import Samples, move_to_cpu
+from .._base.tensors import safely_readable
+from .._torch.tensors import is_shared, version_of
+
+
+class Watch:
+    """The values of some tensors, at its start and at its end. They are known by their positions.
+
+    Most are only sampled. Those in ``copied`` are held whole, on their own device, and those in
+    ``moved`` whole on the CPU.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Tensor], copied: Container[int] = (), moved: Container[int] = ()
+    ) -> None:
+        self._tensors, self._copied, self._moved = tensors, copied, moved
+        self._forms: dict[int, object] = {}
+        self.before, self.after = Samples(is_exact=False), Samples(is_exact=False)
+        self._look(self.before)
+
+    def _look(self, samples: Samples) -> None:
+        for position, tensor in enumerate(self._tensors):
+            if (data := safely_readable(tensor)) is None or is_shared(data):
+                continue
+            # Sharding swaps a tensor's data, and another thread's optimizer moves its version.
+            form = data.shape, data.dtype, data.device, version_of(tensor)
+            if self._forms.setdefault(position, form) != form:
+                continue
+            if position in self._moved or position in self._copied:
+                samples.take_whole(position, data.data, position in self._moved)
+            else:
+                samples.take([(position, data.data)])
+        samples.join()
+
+    def end(self) -> None:
+        """Take the second look, unless that is done."""
+        self._look(self.after)
+        self._tensors = ()
+
+    def changed(self) -> list[int]:
+        """Call this after ``end``. On an accelerator it waits for the device."""
+        before, after = self.before, self.after
+        if before.on_cpu == after.on_cpu and _have_equal_batches(before, after):
+            return []  # Whole tensors are spared the way to the CPU.
+        move_to_cpu((before, after))
+        return [key for key, now in after.on_cpu.items() if before.on_cpu.get(key, now) != now]
+
+    def report_after_backward(self, report: Callable[[list[int]], None]) -> None:
+        """The same with no wait of its own: the running backward's one transfer brings them."""
+        check_at_end((self.before, self.after), lambda: report(self.changed()))
+
+
+def _have_equal_batches(first: Samples, second: Samples) -> bool:
+    return len(first.batches) == len(second.batches) and all(
+        a.keys == b.keys and torch.equal(a.joined.view(torch.uint8), b.joined.view(torch.uint8))
+        for a, b in zip(first.batches, second.batches, strict=True)
+    )
