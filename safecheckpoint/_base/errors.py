@@ -44,6 +44,8 @@ class Obstacle(NamedTuple):
 
     cause: str  # completes "it keeps its activations because ..."
     fix: str  # completes "to save the memory, ..."
+    # Whether a recompute would only repeat a write, as torch's does, and could still be checked.
+    can_repeat: bool = False
 
 
 BACKWARD_INSIDE = Obstacle(
@@ -65,6 +67,9 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}, checkpointed at {self.file}:{self.line}"
+
+    def refusal(self, problem: str, obstacle: Obstacle) -> CheckpointError:
+        return self.error(problem, obstacle.cause, obstacle.fix)
 
     def error(self, problem: str, cause: str, fix: str, details: str = "") -> CheckpointError:
         lines = [f"{self}: {problem}.", f"Likely cause: {cause}.", f"What to do: {fix}.", details]

@@ -117,6 +117,9 @@ class Call:
         # Whether the recompute passes over parts of the function. What those parts wrote would not
         # be written again, so then the first attempt is the one that leaves the writes in place.
         self.skips_code = False
+        # The same goes for set-up: a forward that has turned a flag, and may have written something
+        # that is not rewound. Turning the flag back would repeat that write.
+        self._is_set_up = False
         self._collectives = collectives_started() if self.communicates else None
         # A call inside a recompute is thrown away with it, and counts for nothing.
         self.row = None if is_recomputing() else _report.row_for(site)
@@ -147,6 +150,8 @@ class Call:
             # A hand-written Function may reach the other ranks by means that torch does not count.
             is_uncounted = has_users_function and torch.distributed.get_world_size() > 1
             self.communicates = is_uncounted or collectives_started() != self._collectives
+        can_try = not self.communicates  # Otherwise the first attempt is the only one.
+        self._is_set_up = can_try and forward.has_turned_a_flag and forward.has_lasting_writes
         may_harm = forward.has_flags or self._is_on_trial()
         if self.check.samples is None and may_harm and not is_capturing():
             self.check.samples = Samples(is_exact=False)
@@ -156,7 +161,8 @@ class Call:
         return not self.memory.trusted.issuperset(self.writes)
 
     def first_attempt(self) -> Attempt:
-        return Attempt(not self._may_skip, self.skips_code and bool(self.writes))
+        keeps_writes = (self.skips_code or self._is_set_up) and bool(self.writes)
+        return Attempt(not self._may_skip, keeps_writes)
 
     def clues(self, replay: Replay) -> Clues:
         return Clues(replay.causes(), replay.suspects(), self.writes)
@@ -241,6 +247,6 @@ class Call:
                     snapshot.put_back(for_good)
                     reach.call.thaw(None, for_good, "")
             if obstacle is not None:
-                raise self.site.error("it cannot be replayed", *obstacle)
+                raise self.site.refusal("it cannot be replayed", obstacle)
 
         replay.run_inside(run_and_restore)

@@ -30,7 +30,13 @@ from .._base.graph import nodes_behind
 from .._base.lessons import Lessons
 from .._saved.slot import Slot
 from .._torch.engine import PythonNode
-from .._torch.nodes import fills_its_saves, inputs_saved, is_understood, is_users_function
+from .._torch.nodes import (
+    fills_its_saves,
+    inputs_saved,
+    is_understood,
+    is_users_function,
+    saves_too_early,
+)
 
 _form = attrgetter("index", "saver", "producer", "operator")
 _anchor = attrgetter("anchor")
@@ -45,7 +51,9 @@ class Choice:
     aliases: dict[int, int] = field(default_factory=dict)
     # The compared slots that may not have their values yet at the moment when they are saved.
     filled_later: frozenset[int] = frozenset()
-    # Those that lead to no output, such as a stored loss's. The outputs say nothing about them.
+    # The slots at which a recompute must not stop, as their operator has yet to fill one.
+    unfinished: frozenset[int] = frozenset()
+    # The compared slots that lead to no output, such as a stored loss's.
     aside: frozenset[int] = frozenset()
     opaque: Sequence[int] = ()  # the position of one opaque slot of each dtype, among the live ones
     needs_outputs: bool = True  # whether the recompute must run to the end
@@ -92,6 +100,7 @@ def _choose(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
         frozenset(slot.index for slot in compared if slot.index not in aliases),
         aliases,
         frozenset(slot.index for slot in stored),
+        frozenset(slot.index for slot in slots if saves_too_early(nodes.get(slot.saver))),
         frozenset(slot.index for slot in compared if slot.saver not in nodes),
         [slots.index(slot) for slot in {slot.metadata[0]: slot for slot in opaque}.values()],
         not all(is_understood(nodes[slot.saver]) for slot in uncovered),

@@ -170,7 +170,8 @@ class Region(RegionBackward):
             if choice.has_users_function:
                 _give_weights_back(slots, outputs, numbers)
             call.skips_code = choice.ends_in_python and self._is_awaited()
-            if obstacle is not None and not call.skips_code:
+            is_too_late = obstacle is not None and obstacle.can_repeat and _has_released(slots)
+            if obstacle is not None and not (call.skips_code or is_too_late):
                 self._give_up(obstacle, slots)
                 return
             call.check.follow(choice, slots, outputs)
@@ -185,12 +186,15 @@ class Region(RegionBackward):
             finally:
                 self._outputs = ()
         if obstacle is not None:
-            _announce_repeated(self.site, call.options, obstacle)
+            why = (
+                "budget(0) has released them" if is_too_late else "its context_fn needs a recompute"
+            )
+            _announce_repeated(self.site, call.options, obstacle, why)
 
     def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
         options = self._call.options
         self.keep(obstacle.cause)
-        if any(slot.tensor is None for slot in slots):
+        if _has_released(slots):
             raise self.site.error(
                 "it cannot be replayed, and budget(0) has released its activations",
                 obstacle.cause,
@@ -319,6 +323,10 @@ class Region(RegionBackward):
         self._policy = policy.DEFAULT
 
 
+def _has_released(slots: Sequence[Slot]) -> bool:
+    return any(slot.tensor is None for slot in slots)
+
+
 def _activations(slots: Sequence[Slot]) -> set[StorageKey]:
     """The memory that releasing these frees: not that of arguments, buffers and parameters."""
     return storages_of(s.tensor for s in slots if s.tensor is not None and s.anchor is None)
@@ -344,21 +352,21 @@ def _give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range)
 
 def announce_kept(site: Site, options: Options, obstacle: Obstacle) -> None:
     if options.on_keep == "raise":
-        raise site.error(
+        raise site.refusal(
             'it would have to keep its activations, which on_keep="raise" and --strict forbid',
-            *obstacle,
+            obstacle,
         )
     message = (
         f"{site}, keeps its activations because {obstacle.cause}. "
-        f"The results are right, but no memory is saved. To save it, {obstacle.fix}."
+        f"Such a call runs as a plain one, and saves no memory. To save it, {obstacle.fix}."
     )
     warn_once(site, obstacle.cause, message)
 
 
-def _announce_repeated(site: Site, options: Options, obstacle: Obstacle) -> None:
-    problem = "its context_fn needs a recompute, so it cannot keep its activations"
+def _announce_repeated(site: Site, options: Options, obstacle: Obstacle, why: str) -> None:
+    problem = f"it cannot keep its activations, as {why}"
     if options.on_keep == "raise":
-        raise site.error(f"it cannot be replayed, and {problem}", *obstacle)
+        raise site.refusal(f"it cannot be replayed, and {problem}", obstacle)
     message = (
         f"{site}: {obstacle.cause}. That will happen again in the backward, as with torch's "
         f"checkpoint, because {problem}. To avoid it, {obstacle.fix}."

@@ -14,7 +14,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from .._base.tensors import tensors_in
+from .._base.tensors import owner_of, readable, tensors_in
 from .._call import Call, Rerun, recompute_checked
 from .._check.messages import mismatch_error
 from .._options import Context
@@ -25,7 +25,6 @@ from .._torch.hooks import pop_hooks, push_hooks
 from .._torch.modes import set_grad_enabled, unobserved
 from .._torch.modules import has_cleanup_hooks
 from .._torch.stock import mark_as_checkpoint_hook, selective_cache
-from .._torch.tensors import base_of
 
 _index = attrgetter("index")
 
@@ -147,10 +146,10 @@ class _Collector:
                 if now != slot.metadata:
                     self._note_other_metadata(slot, held)
                 if slot.anchor is not None and (anchor := slot.anchor()) is not tensor:
-                    self._note_weight(anchor, tensor)
+                    self._note_weight(index, anchor, owner_of(tensor))
             if index in self.sampled:
                 self._sample(index, held)
-        if index >= self.last and self.may_stop:
+        if index >= self.last and self.may_stop and index not in self.call.check.choice.unfinished:
             self._stop()
         return held
 
@@ -158,10 +157,17 @@ class _Collector:
         # A Function that is defined or compiled anew is another class of the same name.
         self.rerun.evidence.other_operators |= then.__name__ != now.__name__
 
-    def _note_weight(self, then: Tensor | None, now: Tensor) -> None:
-        if then is None or then is not base_of(now):
-            # It is another weight, of which the forward took no sample. The outputs will tell.
-            self.may_stop, self.rerun.evidence.needs_outputs = False, True
+    def _note_weight(self, index: int, then: Tensor | None, now: Tensor) -> None:
+        """The forward took no sample of a weight, as it expected to meet the same one again."""
+        if then is now or (samples := self.call.check.samples) is None:
+            return
+        with unobserved():
+            if then is not None and readable(then) is not None and then.shape == now.shape:
+                samples.take([(index, then)])
+                samples.join()
+                self._sample(index, now)
+            else:  # It is gone, so only the outputs can tell.
+                self.may_stop, self.rerun.evidence.needs_outputs = False, True
 
     def _sample(self, index: int, tensor: Tensor) -> None:
         if (samples := self.rerun.evidence.samples) is not None:

@@ -156,6 +156,15 @@ class Values:
         """BatchNorm's counter is the one that every convnet has, and it guards no write."""
         return self.before.data.numel() == 1 and not self.name.endswith("num_batches_tracked")
 
+    def note_write(self, forward: Forward) -> None:
+        forward.wrote(self.name, self.is_flag)
+        before, after = (
+            self.before.values,
+            self.after.values if isinstance(self.after, Copy) else None,
+        )
+        if self.is_flag and isinstance(before, bytes) and isinstance(after, bytes):
+            forward.has_turned_a_flag |= any(before) != any(after)
+
     def is_due(self, replay: Replay) -> bool:
         """Whether it must be rewound. If not, it is watched."""
         before = self.before

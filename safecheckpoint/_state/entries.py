@@ -22,7 +22,7 @@ from .._base.objects import is_a
 from .._base.tensors import has_graph
 from .._torch.tensors import version_of
 from .interface import Replay
-from .limits import ATOMS, is_small
+from .limits import ATOMS, is_flag, is_small
 
 MAPPINGS = (collections.OrderedDict, dict)
 COLLECTIONS = (list, collections.deque, set)
@@ -181,11 +181,6 @@ def _identity(value: object) -> object:
     if is_a(value, Tensor) and not value.is_inference():
         return id(value), version_of(value)
     return id(value)
-
-
-def is_flag(value: object) -> bool:
-    """Whether code could branch on an entry that has this value. A stored activation is no flag."""
-    return not is_a(value, Tensor) or (value.numel() == 1 and not value.requires_grad)
 
 
 Written = Mapping[Hashable, Left]

@@ -2,8 +2,8 @@
 
 No version counter shows a write through ``.data``. Such a write is usually behind a flag, as in
 ``if not self.ready``, and rewinding the flag would repeat it. So whenever a flag is rewound, the
-parameters in use are copied for the length of the recompute. If one changes, it is put back and
-the attempt fails. A later attempt leaves the flag as it is.
+parameters in use, and the large tensors that have no copy, are copied for the length of the
+recompute. If one changes, it is put back and the attempt fails. A later attempt leaves the flag.
 """
 
 from __future__ import annotations
@@ -55,9 +55,9 @@ class Guard:
         weight, self._replay.has_repeated_a_write = self._weights[written[-1]], True
         fate = "has been put back" if self._whole.issuperset(written) else "was too large to copy"
         raise self._replay.site.error(
-            f"the recompute wrote to the parameter {self._names[weight](weight)}, which {fate}",
-            "the function changes that parameter through .data",
-            "update the parameter outside the region, or make it a buffer",
+            f"the recompute wrote to {self._names[weight](weight)}, which {fate}",
+            "the function changes that tensor through .data",
+            "update it outside the region, or make it a buffer of at most 1 MiB",
         )
 
     def _put_back(self) -> None:

@@ -20,6 +20,7 @@ from .._base.errors import Obstacle, Site
 from .._base.graph import leaves_of, nodes_behind
 from .._base.site_memory import SiteMemory
 from .._base.tensors import tensors_in
+from .limits import is_flag
 
 if TYPE_CHECKING:
     from .walk import Reach
@@ -87,15 +88,22 @@ class Forward:
     writes: set[str] = field(default_factory=set)  # the names of the entries that it wrote
     replaced: list[object] = field(default_factory=list)  # the values that those entries lost
     has_flags: bool = False  # whether code could branch on any of them; see ``guard.py``
+    has_turned_a_flag: bool = False  # whether any went from false to true, or back
+    has_lasting_writes: bool = False  # whether it may have written something that is not rewound
     is_visible: bool = True  # whether ``outputs`` and ``saved`` show what it used
     _used: set[int] | None = None  # caches ``used``
     _used_trees: dict[Forest, list[int]] = field(default_factory=dict)  # and ``used_trees``
     _lost: set[int] | None = None  # and ``has_replaced``
 
-    def wrote(self, name: str, is_flag: bool = False, replaced: object = None) -> None:
+    def wrote(self, name: str, is_flag: bool = False) -> None:
         self.writes.add(name)
         self.has_flags |= is_flag
-        self.replaced.append(replaced)
+
+    def rebound(self, name: str, old: object, new: object) -> None:
+        """An attribute or an item has another value. None also stands for a missing one."""
+        self.wrote(name, is_flag(old))
+        self.has_turned_a_flag |= _is_set(old) != _is_set(new)
+        self.replaced.append(old)
 
     def has_replaced(self, tensor: Tensor) -> bool:
         """Whether an entry has lost this tensor. Ask only when all entries have been sealed."""
@@ -121,6 +129,11 @@ class Forward:
     def also_used(self, forest: Forest, numbers: Iterable[int]) -> None:
         """There is other evidence of use, such as a buffer that has changed."""
         self._used_trees[forest] = sorted({*self.used_trees(forest), *numbers})
+
+
+def _is_set(value: object) -> bool:
+    """``bool(value)``, as far as that runs none of the user's code."""
+    return bool(value) if value is None or type(value) in (bool, int, float, str) else True
 
 
 class Attempt(NamedTuple):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._base.objects import is_a
+
 MAX_MODULES = 50_000  # in reach of one call
 MAX_ITEMS = 4096  # in one container
 MAX_VALUES = 50_000  # in all containers and objects together
@@ -30,6 +32,11 @@ ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, type, type(torch),
      torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )  # fmt: skip
+
+
+def is_flag(value: object) -> bool:
+    """Whether code could branch on an entry that has this value. A stored activation is no flag."""
+    return not is_a(value, Tensor) or (value.numel() == 1 and not value.requires_grad)
 
 
 def size_of(tensor: Tensor) -> int:

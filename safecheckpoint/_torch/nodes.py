@@ -45,14 +45,16 @@ def inputs_saved(node: object, count: int) -> int:
     return max(count - len(results), 1)
 
 
-def is_understood(node: object) -> bool:
-    """Whether a node is a built-in operator's, whose saves are complete when it makes the last.
-
-    RReLU fills its noise only after it has saved it.
-    """
+def saves_too_early(node: object) -> bool:
+    """RReLU fills its noise only after it has saved it."""
     kind: type = type(node)
-    names = saved_names(kind)
-    return bool(names) and "noise" not in names
+    return "noise" in saved_names(kind)
+
+
+def is_understood(node: object) -> bool:
+    """Whether a node is a built-in operator's, whose saves are complete when it makes the last."""
+    kind: type = type(node)
+    return bool(saved_names(kind)) and not saves_too_early(node)
 
 
 def fills_its_saves(node: object) -> bool:

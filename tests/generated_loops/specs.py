@@ -112,6 +112,22 @@ class Spec:
             self.write == "by rebinding" or self.kind in PYTHON_VALUES or is_long_list
         )
 
+    @property
+    def is_past_a_limit(self):
+        """Whether docs/guarantees.md lists this write among those that can go unseen."""
+        if self.is_random:  # The recompute leaves out a shift of one row, which samples can miss.
+            return self.flag == "out of reach" and self.is_sparse and self.batch_rows > CHUNK_ROWS
+        if self.kind in ("list", "dict"):
+            return self.size > 4096 and self.is_sparse
+        if self.kind == "array":
+            return self.size > MIB and self.is_sparse
+        if ".data" not in self.write:
+            return False
+        if self.kind == "tensors":
+            return self.size > 256
+        is_only_sampled = self.size > MIB or self.home == "frozen parameter"
+        return self.home == "parameter" or (is_only_sampled and self.is_sparse)
+
     def __str__(self):
         fields = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
         shown = [f"{field.name}={value!r}" for field, value in fields if value != field.default]

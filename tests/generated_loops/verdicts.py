@@ -21,6 +21,7 @@ class Verdict(enum.Enum):
     HARM = "right on torch, but wrong or an error on ours"
     ONLY_OURS = "wrong on torch, and right on ours"
     LOUD = "wrong on torch, and refused or wrong with a warning on ours"
+    AT_A_LIMIT = "wrong in silence on both, in a way that the docs list as a limit"
     SILENT = "wrong on torch, and wrong in silence on ours"
     CRASH = "wrong on torch, and some other error on ours"
     INVALID = "the plain run raises"
@@ -93,8 +94,10 @@ def judge(seed, device="cpu"):
         verdict = Verdict.ONLY_OURS
     elif ours.error:
         verdict = Verdict.LOUD if ours.was_refused else Verdict.CRASH
+    elif ours.warning:
+        verdict = Verdict.LOUD
     else:
-        verdict = Verdict.LOUD if ours.warning else Verdict.SILENT
+        verdict = Verdict.AT_A_LIMIT if spec.is_past_a_limit else Verdict.SILENT
 
     details = ours.error or f"differs in: {', '.join(differences) or 'nothing'}"
     if ours.warning:

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from benchmarks import stacks
 from benchmarks.measure import tensor_memory
 from safecheckpoint import CheckpointError, budget, checkpoint, is_recomputing, report
-from safecheckpoint._base.elements import pick
 from safecheckpoint._base import samples
+from safecheckpoint._base.elements import pick
 from safecheckpoint._saved.rebuild import Rebuild
 from safecheckpoint._torch.operators import SHOWS_PACKED
 

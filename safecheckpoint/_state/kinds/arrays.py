@@ -1,4 +1,7 @@
-"""Small numpy arrays among the arguments and the attributes of modules, such as counters."""
+"""numpy arrays among the arguments and the attributes of modules, such as counters.
+
+A large one is only sampled, and a region that is seen to write it keeps its activations.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..._base.elements import SAMPLE_SIZE
+from ..._base.errors import Obstacle
+from ..._base.sizes import format_size
 from ..interface import Forward, Replay, State
-from ..limits import SMALL_BYTES
+from ..limits import COPIED_BYTES
 from ..walk import Reach, Role
 
 
@@ -27,17 +33,29 @@ class Arrays(State):
         if not reach.others or (numpy := sys.modules.get("numpy")) is None:
             return ()
         return [
-            cls(value, name, value.tobytes())  # type: ignore[attr-defined]
+            cls(value, name, _contents(value))
             for value, name, role in reach.others
-            if type(value) is numpy.ndarray and role is not Role.NAMED and _can_copy(value)
+            if type(value) is numpy.ndarray and role is not Role.NAMED and _can_read(value)
         ]
 
-    def seal(self, forward: Forward) -> None:
-        if (after := self.array.tobytes()) != self.before:
-            self.after = after
-            forward.wrote(self.name, is_flag=True)
+    def seal(self, forward: Forward) -> Obstacle | None:
+        self.is_needed = self.array.nbytes <= COPIED_BYTES
+        forward.has_lasting_writes |= not self.is_needed
+        if (after := _contents(self.array)) == self.before:
+            return None
+        if not self.is_needed:
+            return Obstacle(
+                f"it changed {self.name} in place, an array of over {format_size(COPIED_BYTES)}",
+                "make it a tensor, or update it outside the region",
+                can_repeat=True,
+            )
+        self.after = after
+        forward.wrote(self.name, is_flag=True)
+        return None
 
     def rewind(self, replay: Replay) -> None:
+        if self.array.nbytes > COPIED_BYTES:  # The forward has not ended yet.
+            return
         today = self.array.tobytes()
         if self.after is None and today == self.before:
             put_back = functools.partial(self._write, today)
@@ -55,10 +73,14 @@ class Arrays(State):
             array[...] = sys.modules["numpy"].frombuffer(contents, array.dtype).reshape(array.shape)
 
 
-def _can_copy(array: Any) -> bool:
+def _can_read(array: Any) -> bool:
     """Not an array over foreign memory, which may be a closed file or another process's."""
     owner = array
     while type(owner.base) is type(array):
         owner = owner.base
-    is_plain = owner.base is None and array.flags.writeable and not array.dtype.hasobject
-    return is_plain and array.nbytes <= SMALL_BYTES
+    return owner.base is None and array.flags.writeable and not array.dtype.hasobject
+
+
+def _contents(array: Any) -> bytes:
+    is_small = array.nbytes <= COPIED_BYTES
+    return (array if is_small else array.flat[:: array.size // SAMPLE_SIZE | 1]).tobytes()

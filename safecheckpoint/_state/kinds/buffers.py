@@ -92,7 +92,7 @@ class Buffers(State):
                     return changed_in_place(name)
                 self.used[index] = values = Values(name, copy)
                 if values.seal(forward):
-                    forward.wrote(name, values.is_flag)
+                    values.note_write(forward)
                     written.append(copy)
             # Out of focus only the versions are watched, and they would miss a block like this.
             if written and not any(map(Copy.is_bumped, written)):

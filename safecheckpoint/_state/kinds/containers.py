@@ -10,10 +10,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..._base.errors import Obstacle
-from ..entries import Items, is_flag, length_of, written_entries
+from ..._torch.tensors import version_of
+from ..entries import Items, length_of, written_entries
 from ..interface import Forward, State
-from ..limits import MAX_ITEMS
+from ..limits import MAX_ITEMS, MAX_OWNED_TENSORS
 from ..walk import Reach
 from ..walk.opaque import Opaque
 from ..walk.reach import FoundEntries
@@ -28,20 +31,25 @@ class Containers(State):
     found: Sequence[FoundEntries]
     oversized: Sequence[tuple[Sized, int]]  # those that were too long to freeze, and their lengths
     opaque: Sequence[Opaque]
+    data: Sequence[Tensor]  # the tensors in long containers
+    versions: int  # the sum of theirs
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        if not (reach.entries or reach.oversized or reach.opaque):
+        if not (reach.entries or reach.oversized or reach.opaque or reach.data):
             return ()
         lengths = [(container, length_of(container)) for container in reach.oversized]
-        return (cls(reach.entries, lengths, reach.opaque),)
+        versions = sum(map(version_of, reach.data))
+        return (cls(reach.entries, lengths, reach.opaque, reach.data, versions),)
 
     def seal(self, forward: Forward) -> Obstacle | None:
         for owner, name, before, frozen in self.found:
-            frozen.written = written_entries(before, frozen.place(owner, frozen.selects).read())
+            after = frozen.place(owner, frozen.selects).read()
+            frozen.written = written_entries(before, after)
             for key in frozen.written:
-                old = before.get(key)
-                forward.wrote(name if frozen.place is Items else f"{name}.{key}", is_flag(old), old)
+                entry = name if frozen.place is Items else f"{name}.{key}"
+                forward.rebound(entry, before.get(key), after.get(key))
+        forward.has_lasting_writes |= bool(self.oversized or self.data)
         for each in self.opaque:
             each.strip()
         for container, length in self.oversized:
@@ -50,5 +58,12 @@ class Containers(State):
                     f"it changed a {type(container).__name__} too long to copy",
                     f"change it outside the region, keep it within {MAX_ITEMS:,} items, or, if the "
                     "change may happen twice, pass it to safecheckpoint.leave_alone",
+                    can_repeat=True,
                 )
+        if sum(map(version_of, self.data)) != self.versions:
+            return Obstacle(
+                f"it changed a tensor in place, in a container of over {MAX_OWNED_TENSORS} items",
+                "hold that tensor by itself, or update it outside the region",
+                can_repeat=True,
+            )
         return None

@@ -37,6 +37,10 @@ class NamedContents(State):
         digests = [(each, id(each.read()), _digest(each)) for each in reach.named]
         return (cls(digests),)
 
+    def seal(self, forward: Forward) -> None:
+        if forward.has_turned_a_flag and self._changed():
+            forward.has_lasting_writes = True
+
     def rewind(self, replay: Replay) -> None:
         replay.suspect(self._changed)
 

@@ -28,7 +28,6 @@ from ..entries import (
     Items,
     Written,
     differing_keys,
-    is_flag,
     rewind_entries,
     same_items,
     written_entries,
@@ -62,6 +61,7 @@ class Modules(State):
     written: dict[int, dict[int, Written]] = field(default_factory=dict)
     # The ids of the parameter tables of the modules whose weights something else manages.
     swapped: AbstractSet[int] = frozenset()
+    may_be_managed: bool = False  # whether there are hooks or wrappers that could do so
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -72,7 +72,7 @@ class Modules(State):
             # Only hooks and distributed wrappers swap weights back and forth.
             if forward.is_distributed or any(map(forward_pre_hooks, found.modules())):
                 watch = _SwapWatch(found.trees())
-                state.swapped = watch.swapped
+                state.swapped, state.may_be_managed = watch.swapped, True
                 forward.at_each_save.append(watch)
         return states
 
@@ -126,8 +126,11 @@ class Modules(State):
                 added += sum(map(_is_weight, after.values())) - sum(
                     map(_is_weight, before.values())
                 )
-            if table % 4 == PARAMETERS or any(
-                _is_weight(before.get(key)) for key in differing_keys(before, after)
+            rebound = [(before.get(key), after.get(key)) for key in differing_keys(before, after)]
+            if any(
+                (table % 4 == PARAMETERS or _is_weight(old))
+                and (self.may_be_managed or not _are_alike(old, new))
+                for old, new in rebound
             ):
                 self.swapped = self.swapped | {id(tree.parameters_beside(table))}
         return added > 0
@@ -138,12 +141,11 @@ class Modules(State):
         tree = self.forest.trees[number]
         for table in tables:
             place, before = self._table(tree, table, deep)
-            if written := written_entries(before, place.read()):
+            if written := written_entries(before, after := place.read()):
                 self.written.setdefault(number, {})[table] = written
             for key in written:
-                name, old = tree.name(table, key), before.get(key)
-                self.forest.history.written_names.add(name)
-                forward.wrote(name, is_flag(old), old)
+                self.forest.history.written_names.add(name := tree.name(table, key))
+                forward.rebound(name, before.get(key), after.get(key))
 
     def rewind(self, replay: Replay) -> None:
         for number in self.used:
@@ -233,6 +235,15 @@ class Modules(State):
 
 def _is_weight(value: object) -> bool:
     return is_a(value, Tensor) and is_parameter(owner_of(value))
+
+
+def _are_alike(old: object, new: object) -> bool:
+    """Whether one weight may be an update of another. Offloading changes its size or its device."""
+    return (
+        is_a(old, Tensor)
+        and is_a(new, Tensor)
+        and (old.shape, old.device) == (new.shape, new.device)
+    )
 
 
 class _SwapWatch:

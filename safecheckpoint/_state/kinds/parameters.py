@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter, ne
-from typing import cast
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -43,6 +43,7 @@ class Parameters(State):
     flags: bytes  # their ``requires_grad``
     # A frozen parameter is often a buffer in disguise, such as a codebook updated through .data.
     tests: _Tests
+    start: _AtStepStart | None  # for a large forest, until the forward ends
     attributes: Sequence[Entries]  # each parameter's own, if any has some; until the forward ends
     # The numbers among those that the forward changed, as they were before it.
     counters: Sequence[tuple[Attributes, Entries, Written]] = ()
@@ -55,24 +56,30 @@ class Parameters(State):
                 flags, attributes = bytes(map(_requires_grad, parameters)), []
                 if any(map(_attributes, parameters)):
                     attributes = list(map(dict.copy, map(_attributes, parameters)))
-                tests = _tests(found.forest, parameters) if 0 in flags else {}
+                start = _AtStepStart.of(found.forest) if len(found.forest.trees) > 1 else None
+                tests = start.tests if start else _tests(parameters) if 0 in flags else {}
                 # With no focus, each call would sample a whole model.
                 if tests and (len(found.forest.trees) == 1 or found.focus.trees is not None):
                     frozen = (p for p in parameters if not (p.requires_grad or p.is_cpu))
                     forward.uncopied += [("a frozen parameter", parameter) for parameter in frozen]
                 versions = list(map(version_of, parameters))
-                states.append(cls(found.forest, parameters, versions, flags, tests, attributes))
+                states.append(
+                    cls(found.forest, parameters, versions, flags, tests, start, attributes)
+                )
         return states
 
     def _narrow(self, forward: Forward) -> None:
-        """Go on with the parameters of the trees that were used. Any that is new starts now."""
+        """Go on with the parameters of the trees that were used, in focus or not."""
         trees = map(self.forest.trees.__getitem__, forward.used_trees(self.forest))
         used = [parameter for tree in trees for parameter in tree.parameters]
         if same_items(used, self.parameters):
             return
         indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         pairs = [(parameter, indices.get(id(parameter))) for parameter in used]
-        self.versions = [version_of(p) if i is None else self.versions[i] for p, i in pairs]
+        at_start = self.start.versions if self.start else {}
+        self.versions = [
+            at_start.get(id(p), version_of(p)) if i is None else self.versions[i] for p, i in pairs
+        ]
         self.flags = bytes([p.requires_grad if i is None else self.flags[i] for p, i in pairs])
         if attributes := self.attributes:
             self.attributes = [vars(p) if i is None else attributes[i] for p, i in pairs]
@@ -82,16 +89,18 @@ class Parameters(State):
         written, forest = self._first_written(), self.forest
         if len(forest.trees) > 1:
             self._narrow(forward)
+            written = self._first_written() if written is None else written
         attributes = self.attributes
         if self.tests and written is None:
             tests = ((p, self.tests.get(id(p))) for p in self.parameters)
             written = next((parameter for parameter, test in tests if test and test()), None)
-        self.tests, self.attributes = {}, ()
+        self.tests, self.start, self.attributes = {}, None, ()
         if written is not None:
             forest.shared.pop(Parameters, None)
             return Obstacle(
                 f"it changed the parameter {self._name(written)} in place",
                 "update the parameter outside the region, or make it a buffer",
+                can_repeat=True,
             )
         if attributes or any(map(_attributes, self.parameters)):
             self._note_counters(attributes or [{}] * len(self.parameters), forward)
@@ -127,7 +136,7 @@ class Parameters(State):
             self._set_flags(self.flags)
         for place, then, counted in self.counters:
             replay.note(*map(str, rewind_entries(place, place.read(), then, counted, replay)))
-        replay.weights.append((self.parameters, self._name))
+        replay.weights.append((self.parameters, lambda each: f"the parameter {self._name(each)}"))
 
     def _first_written(self) -> Tensor | None:
         if (versions := list(map(version_of, self.parameters))) == self.versions:
@@ -151,12 +160,20 @@ class Parameters(State):
         return f"of shape {tuple(parameter.shape)}"
 
 
-def _tests(forest: Forest, parameters: Sequence[Tensor]) -> _Tests:
-    """The calls that look at the whole of a large forest share these, until a backward begins."""
-    is_shared = len(forest.trees) > 1 and parameters is forest.parameters
-    tests = cast("_Tests | None", forest.shared.get(Parameters)) if is_shared else None
-    if tests is None:
-        tests = {id(p): watch_values(p) for p in parameters if not p.requires_grad}
-        if is_shared:
-            forest.shared[Parameters] = tests
-    return tests
+def _tests(parameters: Sequence[Tensor]) -> _Tests:
+    return {id(p): watch_values(p) for p in parameters if not p.requires_grad}
+
+
+class _AtStepStart(NamedTuple):
+    """All the parameters of a large forest. The calls of a step share this, until a backward."""
+
+    versions: dict[int, int]  # by id
+    tests: _Tests
+
+    @classmethod
+    def of(cls, forest: Forest) -> _AtStepStart:
+        if Parameters not in forest.shared:
+            parameters = forest.parameters
+            versions = dict(zip(map(id, parameters), map(version_of, parameters), strict=True))
+            forest.shared[Parameters] = cls(versions, _tests(parameters))
+        return cast(_AtStepStart, forest.shared[Parameters])

@@ -82,7 +82,7 @@ class Tensors(State):
         if self.values is not None:
             is_written = self.values.seal(forward)
             if is_written:
-                forward.wrote(self.name, self.values.is_flag)
+                self.values.note_write(forward)
             elif not self.is_always_copied or _is_large_and_replaced(tensor, forward):
                 self.values = None
                 forward.memory.is_written.setdefault(self.name, False)
@@ -110,7 +110,10 @@ class Tensors(State):
             rewind_values([self.values], replay)
         elif counter is not None and version_of(counter) != self.version:
             self._meet_change(tensor, replay)
-        if tensor is not None and is_parameter(tensor):
+        is_unguarded = (
+            self.values is None and self.role in (OWNED, NAMED) and not self.requires_grad
+        )
+        if tensor is not None and (is_unguarded or is_parameter(tensor)):
             replay.weights.append(([tensor], lambda _: self.name))
         if (
             tensor is not None
@@ -199,7 +202,7 @@ def _without_a_copy(name: str, tensor: Tensor) -> Obstacle:
         why = "of a kind that is not copied"
     else:
         why, fix = "too large to copy in advance", "do nothing: later calls will copy it"
-    return Obstacle(f"it changed {name} in place, a tensor {why}", fix)
+    return Obstacle(f"it changed {name} in place, a tensor {why}", fix, can_repeat=True)
 
 
 def _argument_error(site: Site, name: str) -> CheckpointError:

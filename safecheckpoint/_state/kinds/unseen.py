@@ -51,6 +51,7 @@ class UnseenWrites(State):
         return Obstacle(
             f"it changed {written} through .data, and had no copy of it",
             "make it a buffer, which later calls will copy, or update it outside the region",
+            can_repeat=True,
         )
 
     def rewind(self, replay: Replay) -> None:

@@ -13,7 +13,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import cast
 
 import torch
@@ -200,12 +200,12 @@ class FrozenObject(Frozen):
     identity: int  # of the original
     kind: type  # its class
     blank: Callable[[], object]  # makes an empty stand-in
-    original: Callable[[], object] | None  # None for a plain list or dict
+    original: Callable[[], object] | None  # None if it is neither held nor has a weak reference
     items: FrozenEntries | None = None  # if it is a container
     attributes: FrozenEntries | None = None  # unless it is a plain list or dict
 
     @classmethod
-    def of(cls, value: object) -> FrozenObject:
+    def of(cls, value: object, is_owned: bool) -> FrozenObject:
         kind = type(value)
         frozen = cls(id(value), kind, kind, None)
         if type(value) is collections.defaultdict:
@@ -213,9 +213,17 @@ class FrozenObject(Frozen):
         elif type(value) is collections.deque:
             frozen.blank = functools.partial(collections.deque, maxlen=value.maxlen)
         elif kind not in _REBUILT:
-            frozen.blank = functools.partial(object.__new__, kind)
-            frozen.original = weakref.ref(value) if can_stand_in(kind) else lambda: value
+            # An argument that has no weak reference could not be found again.
+            if (blank := blank_maker(kind)) and (is_owned or kind.__weakrefoffset__):
+                frozen.blank = blank
+                frozen.original = weakref.ref(value) if kind.__weakrefoffset__ else None
+            else:
+                frozen.original = lambda: value
         return frozen
+
+    @property
+    def has_attributes(self) -> bool:
+        return self.kind not in _REBUILT
 
     def thaw(self, current: object, replay: Replay, name: str) -> object:
         if self.original is not None:
@@ -232,6 +240,9 @@ class FrozenObject(Frozen):
         return target
 
 
-def can_stand_in(kind: type) -> bool:
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
-    return is_plain and bool(kind.__weakrefoffset__)
+def blank_maker(kind: type) -> Callable[[], object] | None:
+    """A way to make an empty instance of a class, if items and attributes are all that it has."""
+    if hasattr(kind, "__del__") or issubclass(kind, (collections.defaultdict, collections.deque)):
+        return None
+    is_usual = kind.__new__ in [base.__new__ for base in (object, dict, list, set, SimpleNamespace)]
+    return functools.partial(kind.__new__, kind) if is_usual else None

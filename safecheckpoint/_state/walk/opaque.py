@@ -20,7 +20,7 @@ from ..._base.tensors import has_graph
 from ..entries import MISSING, Attributes
 from ..interface import Replay
 from ..limits import MAX_NESTING
-from .frozen import Frozen, FrozenTensor, can_stand_in
+from .frozen import Frozen, FrozenTensor, blank_maker
 
 
 @dataclass(eq=False, slots=True)
@@ -82,8 +82,8 @@ def _copy(value: object, detach: Callable[[object], object]) -> object:
         function = FunctionType(value.__code__, value.__globals__, value.__name__, *parts)  # type: ignore[arg-type]
         function.__kwdefaults__ = value.__kwdefaults__
         return function
-    if not can_stand_in(type(value)):
+    if is_a(value, (dict, list, set)) or (blank := blank_maker(type(value))) is None:
         return value
-    stand_in, attributes = object.__new__(type(value)), Attributes(value).read()
+    stand_in, attributes = blank(), Attributes(value).read()
     Attributes(stand_in).write({key: detach(item) for key, item in attributes.items()})
     return stand_in

@@ -110,6 +110,7 @@ class Reach(NamedTuple):
     call: FrozenCall  # the function and its arguments
     forests: Sequence[FoundForest]  # the modules, with their parameters and small buffers
     tensors: Mapping[int, FoundTensor]  # all other tensors, by id
+    data: Sequence[Tensor]  # but for those in long containers, of which only versions are watched
     entries: Sequence[FoundEntries]  # the containers and objects that the call owns
     oversized: Sequence[Sized]  # containers that it owns, and that were too long to freeze
     opaque: Sequence[Opaque]  # what it owns and holds as it is

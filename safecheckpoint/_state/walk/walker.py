@@ -69,7 +69,8 @@ def walk(
     call = walker.freeze_call(function, args, kwargs, POSITIONAL, 0)
     walker.record_modules(site, (function, *args, *kwargs.values()))
     return Reach(
-        call, walker.forests, walker.tensors, walker.entries, walker.oversized, walker.opaque,
+        call, walker.forests, walker.tensors, walker.data, walker.entries, walker.oversized,
+        walker.opaque,
         walker.variables, walker.left_alone(), walker.functions, walker.others,
     )  # fmt: skip
 
@@ -83,6 +84,7 @@ class _Walker(Searcher):
         self.entries: list[FoundEntries] = []
         self.oversized: list[Sized] = []
         self.opaque: list[Opaque] = []
+        self.data: list[Tensor] = []
         self.is_in_focus = False  # whether what is being frozen belongs to a block in focus
         self.frozen_names: dict[int, Names] = {}  # the attributes that are frozen so far, by id
         self.called: nn.Module | None = None  # the module that is the function itself
@@ -237,11 +239,13 @@ class _Walker(Searcher):
     ) -> list[object]:
         values = list(values)
         passed = passed_over(values, limits.MAX_OWNED_TENSORS)
-        if role is OWNED and passed is not ATOMS:  # Such tensors are not watched, but may leak.
+        if role is OWNED and passed is not ATOMS:  # They are not frozen one by one.
             values = [
                 FrozenTensor.held(v) if type(v) is Tensor and v.requires_grad else v for v in values
             ]
             passed |= {FrozenTensor}
+        if passed is not ATOMS:
+            self.data += [v for v in values if type(v) is Tensor and not v.is_inference()]
         if passed.issuperset(map(type, values)) or self.take_modules(values):
             return values
         freeze = self.freeze
@@ -278,7 +282,7 @@ class _Walker(Searcher):
     ) -> FrozenObject:
         kind, key = type(value), id(value)
         is_container = issubclass(kind, CONTAINERS)
-        frozen = cast(FrozenObject, self.frozen.get(key) or FrozenObject.of(value))
+        frozen = cast(FrozenObject, self.frozen.get(key) or FrozenObject.of(value, role is OWNED))
         if names is not None:
             names = None if is_container else self.follow(value, names, level)
         if key in self.frozen:
@@ -294,7 +298,7 @@ class _Walker(Searcher):
                 values = self.freeze_all(before.values(), name, role, objects, level)  # type: ignore[assignment]
             frozen.items = FrozenEntries(Items, selects, dict(zip(before, values, strict=True)))
             self.entries.append(FoundEntries(value, name, before, frozen.items))
-        if frozen.original is not None:
+        if frozen.has_attributes:
             # A dataclass is a container of arguments. Any other object has state of its own.
             if not (is_container or hasattr(kind, "__dataclass_fields__")):
                 role = OWNED

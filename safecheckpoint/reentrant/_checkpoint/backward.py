@@ -140,7 +140,7 @@ class Checkpointed:
                 owner_of(tensor).detach_()
                 written = name
         if written is not None:
-            raise self.call.site.error("a gradient would be lost", *differentiable_write(written))
+            raise self.call.site.refusal("a gradient would be lost", differentiable_write(written))
 
     def _require_no_other_input(
         self, outputs: list[Tensor], inputs: list[Tensor], first_node: int

@@ -42,7 +42,7 @@ def run_without_graph(
     try:
         call = Call(function, args, kwargs, options, site, detaches_arguments=True)
     except TooManyModules:
-        raise site.error("it cannot be replayed", *TOO_MANY_MODULES) from None
+        raise site.refusal("it cannot be replayed", TOO_MANY_MODULES) from None
     assert call.reach is not None
     reach, first_node = call.reach, next_sequence_number()
     with unobserved():
