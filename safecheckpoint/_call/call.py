@@ -165,7 +165,7 @@ class Call:
         return Attempt(not self._may_skip, keeps_writes)
 
     def clues(self, replay: Replay) -> Clues:
-        return Clues(replay.causes(), replay.suspects(), self.writes)
+        return Clues(replay.causes(), replay.suspects(), list(filter(None, self.writes)))
 
     def attempt(
         self,

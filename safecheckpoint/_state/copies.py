@@ -144,6 +144,7 @@ class Values:
         self.is_written = before.is_bumped()
         if not before.data.is_cpu:
             self.after = version_of(before.tensor)
+            forward.may_have_written()
         elif (after := before.now()) is not before:
             # Another process may have written it. An operator of ours would have saved it.
             self.is_written |= not is_shared(before.data) or id(before.tensor) in forward.saved
@@ -164,6 +165,8 @@ class Values:
         )
         if self.is_flag and isinstance(before, bytes) and isinstance(after, bytes):
             forward.has_turned_a_flag |= any(before) != any(after)
+        elif self.is_flag:  # Its value is on an accelerator.
+            forward.has_turned_a_flag |= self.before.data.dtype is torch.bool
 
     def is_due(self, replay: Replay) -> bool:
         """Whether it must be rewound. If not, it is watched."""
@@ -180,7 +183,8 @@ class Values:
         """The values that an attempt is to find."""
         if attempt.keeps_changes:
             return today
-        if not (self.is_written and attempt.keeps_writes):
+        may_be_written = self.is_written or isinstance(self.after, int)
+        if not (may_be_written and attempt.keeps_writes):
             return self.before
         if isinstance(self.after, Copy):
             return self.after

@@ -99,6 +99,10 @@ class Forward:
         self.writes.add(name)
         self.has_flags |= is_flag
 
+    def may_have_written(self) -> None:
+        """Rewinding may undo a write that cannot be seen. It has no name to show in a message."""
+        self.writes.add("")
+
     def rebound(self, name: str, old: object, new: object) -> None:
         """An attribute or an item has another value. None also stands for a missing one."""
         self.wrote(name, is_flag(old))

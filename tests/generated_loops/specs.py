@@ -112,20 +112,24 @@ class Spec:
             self.write == "by rebinding" or self.kind in PYTHON_VALUES or is_long_list
         )
 
-    @property
-    def is_past_a_limit(self):
+    def is_past_a_limit(self, device):
         """Whether docs/guarantees.md lists this write among those that can go unseen."""
         if self.is_random:  # The recompute leaves out a shift of one row, which samples can miss.
-            return self.flag == "out of reach" and self.is_sparse and self.batch_rows > CHUNK_ROWS
+            is_in_closure = self.flag == "on the trainer" and self.called_as == "closure"
+            is_rewound = self.flag != "out of reach" and not is_in_closure
+            return not is_rewound and self.is_sparse and self.batch_rows > CHUNK_ROWS
         if self.kind in ("list", "dict"):
             return self.size > 4096 and self.is_sparse
         if self.kind == "array":
             return self.size > MIB and self.is_sparse
         if ".data" not in self.write:
             return False
-        if self.kind == "tensors":
-            return self.size > 256
-        is_only_sampled = self.size > MIB or self.home == "frozen parameter"
+        if self.home == "argument" and device != "cpu":
+            return True
+        if self.kind == "tensors" and self.size > 256:
+            return True
+        is_unowned = self.home == "closure variable" and device != "cpu"
+        is_only_sampled = self.size > MIB or self.home == "frozen parameter" or is_unowned
         return self.home == "parameter" or (is_only_sampled and self.is_sparse)
 
     def __str__(self):

@@ -97,7 +97,7 @@ def judge(seed, device="cpu"):
     elif ours.warning:
         verdict = Verdict.LOUD
     else:
-        verdict = Verdict.AT_A_LIMIT if spec.is_past_a_limit else Verdict.SILENT
+        verdict = Verdict.AT_A_LIMIT if spec.is_past_a_limit(device) else Verdict.SILENT
 
     details = ours.error or f"differs in: {', '.join(differences) or 'nothing'}"
     if ours.warning:

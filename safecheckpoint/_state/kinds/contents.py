@@ -11,10 +11,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import CellType
 
+from torch import Tensor
+
 from ..._base.objects import is_a
+from ..._torch.tensors import version_of
 from ..entries import Attributes, length_of
 from ..interface import Forward, Replay, State
-from ..limits import MAX_ITEMS
+from ..limits import MAX_ITEMS, MAX_NAMED_TENSORS
 from ..walk import Reach
 from ..walk.reach import Variable
 from ..walk.search import CONTAINERS, is_plain, items_of
@@ -74,6 +77,8 @@ def _digest(variable: Variable) -> int:
         else:
             continue
         parts += map(_mark, items)
+        if len(items) > MAX_NAMED_TENSORS:  # Fewer are rewound themselves.
+            parts += [version_of(t) for t in items if type(t) is Tensor and not t.is_inference()]
         queue += [item for item in items if type(item) not in _BY_VALUE]
     return hash(tuple(parts))
 

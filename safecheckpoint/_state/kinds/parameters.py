@@ -19,7 +19,7 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from ..._base.errors import Obstacle
-from ..._torch.tensors import version_of
+from ..._torch.tensors import set_version, version_of
 from ..copies import watch_values
 from ..entries import Attributes, Entries, Written, rewind_entries, same_items, written_entries
 from ..interface import Forward, Replay, State
@@ -47,6 +47,7 @@ class Parameters(State):
     attributes: Sequence[Entries]  # each parameter's own, if any has some; until the forward ends
     # The numbers among those that the forward changed, as they were before it.
     counters: Sequence[tuple[Attributes, Entries, Written]] = ()
+    is_written: bool = False  # by the forward; only a region that cannot be kept is then replayed
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -97,6 +98,7 @@ class Parameters(State):
         self.tests, self.start, self.attributes = {}, None, ()
         if written is not None:
             forest.shared.pop(Parameters, None)
+            self.versions, self.is_written = list(map(version_of, self.parameters)), True
             return Obstacle(
                 f"it changed the parameter {self._name(written)} in place",
                 "update the parameter outside the region, or make it a buffer",
@@ -128,6 +130,9 @@ class Parameters(State):
                 f"the parameter {self._name(written)} was modified by an inplace operation "
                 "between the forward and the backward, such as optimizer.step()"
             )
+        if self.is_written:  # Repeating the write must not look like a change after the forward.
+            for parameter in self.parameters:
+                replay.undo(functools.partial(set_version, parameter, version_of(parameter)))
         if (today := bytes(map(_requires_grad, self.parameters))) == self.flags:
             replay.watch(self._has_other_flags, functools.partial(self._set_flags, today))
         else:

@@ -146,7 +146,7 @@ class TorchStreams(State):
         self.drawn = [not same_state(stream.read(), state) for stream, state in pairs]
         if self.clocks is not None and (not any(self.drawn) or have_others_run(self.clocks)):
             self.is_doubtful = True
-            forward.wrote(TORCH)  # That puts the call on trial.
+            forward.may_have_written()
         if self.obstacle is _STATE_UNKNOWN and not _is_started(accelerator_module()):
             return None
         return self.obstacle
@@ -226,8 +226,8 @@ class OtherStreams(State):
         self.unmoved = [stream for stream, _ in pairs if stream not in moved]
         if moved and have_others_run(self.clocks):
             self.doubtful = [stream for stream in moved if not _is_named(stream, reach)]
-            for stream in self.doubtful:
-                forward.wrote(stream.name)
+            if self.doubtful:
+                forward.may_have_written()
 
     def rewind(self, replay: Replay) -> None:
         doubtful = () if replay.attempt.everything else self.doubtful
