@@ -8,7 +8,7 @@ import pytest
 import second_device
 import torch
 import torch.nn.functional as F
-from helpers import assert_kept, assert_same, leaf, stock
+from helpers import assert_kept, assert_same, forget_lessons, leaf, outcome, plain, stock
 from second_device import NAME, Pretend
 from torch import nn
 
@@ -192,6 +192,116 @@ def capture():
     assert Pretend.transfers == before
 
 
+def steps_of(block, steps=3):
+    def program(ckpt):
+        x = leaf(64, 8)
+        for step in range(steps):
+            to_cpu(ckpt(block, to_device(x), step)).sum().backward()
+        return x.grad
+
+    return program
+
+
+def rows_left_unwritten():
+    """No second run is possible here, and this was an error."""
+
+    def block(t, step):
+        leftovers = torch.full((16, 8), float(step > 0 and is_recomputing()), device=NAME)
+        return torch.cat([t, leftovers]).sin()[:64]
+
+    expected = outcome(steps_of(block), plain)
+    with pytest.warns(CheckpointWarning, match="no output was at hand") as caught:
+        assert outcome(steps_of(block), checkpoint) == expected
+    assert len(caught) == 1
+
+
+def rounding_is_silent_unless_determinism_is_asked_for():
+    program = steps_of(lambda t, _: (t * (1 + 1e-6 * is_recomputing())).sin())
+    program(checkpoint)
+    torch._C._set_deterministic_algorithms(True)
+    with pytest.warns(CheckpointWarning, match="as small as rounding"):
+        program(checkpoint)
+    torch._C._set_deterministic_algorithms(False)
+
+
+def frozen_parameter_written_through_data():
+    def program_from(first_step):
+        def program(ckpt):
+            usage = nn.ParameterList([nn.Parameter(to_device(torch.ones(8)), False)])
+
+            def block(t, step):
+                if step >= first_step:
+                    usage[0].data.mul_(0.5)
+                return t.sin()
+
+            return steps_of(block)(ckpt), to_cpu(usage[0].data)
+
+        return program
+
+    assert_kept(program_from(0), "a frozen parameter through .data")
+    forget_lessons()
+    with pytest.warns(CheckpointWarning, match="has begun to change a frozen parameter"):
+        program_from(2)(checkpoint)
+
+
+def weight_written_behind_a_flag():
+    class Layer(nn.Linear):
+        def forward(self, t, step):
+            if self.last_step != step:
+                self.weight.data.mul_(1 - 1e-5 * step)
+                self.last_step = step
+            return super().forward(t).tanh()
+
+    def program(ckpt):
+        layer = Layer(8, 8).to(NAME)
+        layer.last_step = None
+        return steps_of(layer)(ckpt), layer
+
+    assert_same(program)
+
+
+def buffers_are_copied_together():
+    """Each BatchNorm used to cost twelve kernel launches more."""
+
+    def copies(norms):
+        net = nn.Sequential(*(nn.BatchNorm1d(8) for _ in range(norms))).to(NAME)
+
+        def step():
+            checkpoint(net, to_device(leaf())).sum().backward()
+
+        step()
+        names = [operator._schema.name for operator, _ in operators_of(step)]
+        return sum(name in ("aten::clone", "aten::copy_", "aten::_foreach_copy_") for name in names)
+
+    assert copies(1) == copies(5) > 0
+
+
+class Stream:
+    def __init__(self):
+        self.awaited = []
+
+    def wait_stream(self, other):
+        self.awaited.append((other, is_recomputing()))
+
+
+def side_stream():
+    """Early stop skips the function's own wait, so its tensors were sampled too soon."""
+    main, side = Stream(), Stream()
+    device.current_stream = lambda _device=None: main
+
+    def block(t):
+        device.set_stream(side)
+        try:
+            return t.cos().sin()
+        finally:
+            device.set_stream(main)
+
+    device.set_stream = lambda stream: setattr(device, "current_stream", lambda _=None: stream)
+    checkpoint(block, to_device(leaf())).sum().backward()
+    del device.set_stream, device.current_stream
+    assert main.awaited == [(side, False), (side, True)] and not side.awaited
+
+
 def llama():
     device_programs.llama(NAME, autocast=False)
 
@@ -219,7 +329,9 @@ def llama_launches():
 GROUPS = {
     "basics": [attention, random, buffers, autocast, one_wait, one_wait_after_the_first_step,
                late_error, strided_sample, one_time_setup, offloading, argument_is_only_read,
-               opaque_wrapper, capture],
+               opaque_wrapper, capture, rows_left_unwritten, frozen_parameter_written_through_data,
+               rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
+               buffers_are_copied_together, side_stream],
     "llama": [llama_launches, llama],
 }  # fmt: skip
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import os
 import sys
 import tempfile
@@ -244,6 +245,28 @@ def different_budgets():
         with safecheckpoint.report() as report:
             assert outcome(program, checkpoint) == outcome(program, plain)
     assert recomputes(report) == [0, 9][dist.get_rank()]
+
+
+def a_function_that_torch_does_not_count():
+    """It talks to the other rank by its own means, so both must recompute it, whatever fits."""
+    store, turns = dist.distributed_c10d._get_default_store(), itertools.count()
+
+    class Meet(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t):
+            store.set(f"{(turn := next(turns))} {dist.get_rank()}", "here")
+            store.wait([f"{turn} {1 - dist.get_rank()}"], datetime.timedelta(seconds=20))
+            return t.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def program(ckpt):
+        return train(Stack(lambda block, h, **_: ckpt(lambda t: Meet.apply(block(t)).sin(), h)))
+
+    with safecheckpoint.budget(["1GiB", 1][dist.get_rank()]):
+        same(program)
 
 
 def error_on_one_rank():

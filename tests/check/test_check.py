@@ -10,7 +10,7 @@ from helpers import assert_same, leaf, mlp, recomputes, run_code
 from torch import nn
 
 import safecheckpoint
-from safecheckpoint import CheckpointError, checkpoint, is_recomputing
+from safecheckpoint import CheckpointError, CheckpointWarning, checkpoint, is_recomputing
 
 # A module object is not walked, so what it holds is out of a region's reach.
 outside = types.ModuleType("outside")
@@ -259,7 +259,10 @@ def test_nan_and_inf(level):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 @pytest.mark.parametrize("trial", range(5))
 def test_rounding(precision, trial):
-    """Adding in another order, as atomic kernels do, wobbles every later tensor."""
+    """Adding in another order, as atomic kernels do, wobbles every later tensor.
+
+    The CPU's kernels do not, so there it may be a real change, and is worth a warning.
+    """
     torch.manual_seed(trial)
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     net = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, dtype=dtype)
@@ -274,8 +277,9 @@ def test_rounding(precision, trial):
 
     with safecheckpoint.report() as report, torch.autocast("cpu", enabled=precision == "autocast"):
         loss = checkpoint(block, leaf(8, 20, 32, dtype=dtype)).square().sum()
-    loss.backward()
-    assert recomputes(report) == 1 and not torch.equal(*results)
+    with pytest.warns(CheckpointWarning, match="as small as rounding") as caught:
+        loss.backward()
+    assert len(caught) == 1 and recomputes(report) == 1 and not torch.equal(*results)
 
 
 def test_logging_that_is_skipped_in_the_recompute():

@@ -284,3 +284,34 @@ def test_ctrl_c_waits_until_the_state_is_restored():
         print(interrupts)
     """
     assert int(run_code(code)) > 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modules", ["one each", "one for both"])
+def test_two_regions_trade_tensors_through_queues(modules):
+    """Each recompute waited for the other's claim, until a queue timed out."""
+    code = f"""
+        import queue
+        from concurrent.futures import ThreadPoolExecutor
+        from helpers import checkpoint, leaf, nn
+
+        inboxes = [queue.SimpleQueue(), queue.SimpleQueue()]
+
+        class Half(nn.Linear):
+            calls = 0
+
+            def forward(self, t, side):
+                self.calls += 1
+                inboxes[1 - side].put(t.detach())
+                return super().forward(t + inboxes[side].get(timeout=5)).tanh()
+
+        def train(side):
+            for _ in range(2):
+                checkpoint(halves[side], leaf(), side).sum().backward()
+
+        halves = [Half(8, 8), Half(8, 8)] if {modules!r} == "one each" else [Half(8, 8)] * 2
+        list(ThreadPoolExecutor(2).map(train, (0, 1)))
+        print([half.calls for half in halves], [inbox.empty() for inbox in inboxes])
+    """
+    printed = run_code(code, timeout=60)
+    assert printed.endswith("[True, True]") and (modules != "one each" or "[2, 2]" in printed)

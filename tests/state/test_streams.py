@@ -2,12 +2,17 @@
 
 import functools
 import random
+import sys
+import time
+import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, leaf
+from helpers import assert_same, in_backward, leaf, mlp, other_thread, train
+
+from safecheckpoint import checkpoint
 
 NOISE = {
     "torch": lambda: lambda: torch.rand(8),
@@ -59,5 +64,86 @@ def test_rrelu_fills_its_noise_after_saving_it(inplace):
         litter = [torch.full((32, 32), 9.0) for _ in range(32)]
         loss.backward()
         return x.grad, len(litter)
+
+    assert_same(program)
+
+
+# ---------------------------------------------------------------- beside other threads
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs the threads' clocks")
+
+
+@pytest.mark.parametrize("asks_in_forward", [False, True])
+def test_a_loader_that_draws_from_torchs_stream_repeats_nothing(asks_in_forward):
+    """``preserve_rng_state=False`` is how torch's checkpoint is told to leave that stream alone."""
+    draws = []
+
+    def block(t):
+        if asks_in_forward or in_backward():
+            draws.append(loader(torch.rand, ()).item())
+        return t.sin().sin()
+
+    with other_thread() as loader:
+        for _ in range(3):
+            out = checkpoint(block, torch.ones(4, requires_grad=True), preserve_rng_state=False)
+            draws.append(loader(torch.rand, ()).item())
+            out.sum().backward()
+    assert len(set(draws)) == len(draws) >= 6
+
+
+def test_a_loaders_generator_among_the_arguments_repeats_nothing():
+    config, draws = types.SimpleNamespace(gain=2.0, shuffler=random.Random(0)), []
+    net = mlp()
+    net.register_forward_pre_hook(lambda *_: draws.append(loader(config.shuffler.random)))
+    with other_thread() as loader:
+        train(checkpoint, lambda t, config: net(t * config.gain), config=config)
+    assert len(set(draws)) == len(draws) == 4
+
+
+@on_linux
+@pytest.mark.parametrize("other", ["is idle", "runs during the forward"])
+def test_an_unnamed_draw_that_the_samples_miss(other):
+    """It was taken for the other thread's, and the gradients were wrong in silence."""
+
+    class Augmentation:
+        @staticmethod
+        def drop_a_row(t):
+            return t.index_fill(0, torch.tensor(np.random.randint(len(t))), 0) + 0
+
+    def block(t):
+        if other != "is idle" and not in_backward():
+            run(int)
+            time.sleep(0.05)  # It has gone back to waiting before the recompute begins.
+        return (t + Augmentation.drop_a_row(t.detach())).sin()
+
+    def program(ckpt):
+        ckpt(block, x := leaf(4096, 8)).sum().backward()
+        return x.grad
+
+    with other_thread() as run:
+        time.sleep(0.05)
+        assert_same(program)
+
+
+def test_dropout_without_preserve_rng_state_beside_a_busy_thread():
+    def block(t):
+        run(int)
+        return F.dropout(t).sin()
+
+    with other_thread() as run:
+        assert_same(lambda ckpt: train(ckpt, block, preserve_rng_state=False))
+
+
+def test_a_region_that_seeds_the_stream_and_so_leaves_it_as_it_was():
+    """The recompute seeded it again, after the caller had drawn from it."""
+
+    def block(t):
+        random.seed(5)
+        return (t * random.random()).sin()
+
+    def program(ckpt):
+        loss = ckpt(block, ckpt(block, leaf())).sum()
+        random.random()
+        loss.backward()
 
     assert_same(program)

@@ -19,7 +19,7 @@ from ..._base.errors import CheckpointError, Obstacle, Site
 from ..._base.site_memory import SiteMemory
 from ..._base.sizes import format_size
 from ..._base.tensors import has_graph, is_freed, readable, version_counter_of
-from ..._torch.tensors import is_parameter, version_of
+from ..._torch.tensors import is_parameter, set_version, version_of
 from .. import limits
 from ..copies import Copy, Values, rewind_values, watch_values
 from ..interface import Action, Forward, Replay, State
@@ -47,6 +47,7 @@ class Tensors(State):
     address: int = 0  # of its memory, if it went through a pack hook
     values: Values | None = None  # if it has a copy
     has_changed: Callable[[], bool] | None = None  # or else a test, until the forward ends
+    is_repeated: bool = False  # whether it was written with no copy, under a budget of zero
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -91,6 +92,7 @@ class Tensors(State):
         if is_written:
             forward.memory.is_written[self.name] = True
             if self.values is None:
+                self.version, self.is_repeated = version_of(tensor), True
                 return _without_a_copy(self.name, tensor)
         if self.values is not None:
             # The tensor itself will be rewound, so the recompute must get it and not a stand-in.
@@ -110,6 +112,9 @@ class Tensors(State):
             rewind_values([self.values], replay)
         elif counter is not None and version_of(counter) != self.version:
             self._meet_change(tensor, replay)
+        if self.is_repeated and tensor is not None:
+            # Repeating the write must not look like a change after the forward.
+            replay.undo(functools.partial(set_version, tensor, version_of(tensor)))
         is_unguarded = (
             self.values is None and self.role in (OWNED, NAMED) and not self.requires_grad
         )
