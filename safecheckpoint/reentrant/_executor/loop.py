@@ -9,6 +9,7 @@ backward that asked. An exception travels the same way, so every ``finally`` on 
 from __future__ import annotations
 
 from collections.abc import Generator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import GeneratorType
 
@@ -54,8 +55,9 @@ class _Level:
             self.backward = result
         return self.backward.send(value) if error is None else self.backward.throw(error)
 
-    def is_suspended(self) -> bool:
-        return isinstance(self.backward, GeneratorType) and self.backward.gi_frame is not None
+
+def _is_suspended(generator: object) -> bool:
+    return isinstance(generator, GeneratorType) and generator.gi_frame is not None
 
 
 def execute(node: GeneratorNode, gradients: Gradients) -> object:
@@ -81,8 +83,23 @@ def execute(node: GeneratorNode, gradients: Gradients) -> object:
         return value
     finally:
         error = thrown = None  # The traceback holds this frame, which must not hold the error.
-        nesting.thread.depth, _requests.thread.unyielded = outer_depth, outer_requests
-        set_grad_enabled(was_enabled)
+        try:
+            if stack:  # A Ctrl-C arrived while the loop was catching another error.
+                _close(stack)
+        finally:
+            nesting.thread.depth, _requests.thread.unyielded = outer_depth, outer_requests
+            set_grad_enabled(was_enabled)
+
+
+def _close(stack: list[_Level]) -> None:
+    """End every generator, the innermost first.
+
+    The collector would end them at some later moment, and swallow a Ctrl-C that came just then.
+    """
+    with ExitStack() as closing:
+        for level in stack:
+            for generator in filter(None, (level.backward, level.plan)):
+                closing.callback(generator.close)
 
 
 def _step(
@@ -109,7 +126,7 @@ def _step(
         return stop.value
     except BaseException:
         # A Ctrl-C may have arrived just after the backward yielded. It has yet to see that.
-        if not level.is_suspended():
+        if not _is_suspended(level.backward):
             stack.pop()
         raise
     finally:
@@ -137,12 +154,17 @@ def _step_plan(
     stack: list[_Level], level: _Level, value: object, error: BaseException | None
 ) -> object:
     """Resume a level's plan. Push the stop that it yields, or return its answer."""
-    plan, level.plan = level.plan, None
+    plan = level.plan
     assert plan is not None
     try:
         node, gradients = plan.send(value) if error is None else plan.throw(error)
     except StopIteration as stop:
+        level.plan = None
         return stop.value
-    level.plan = plan
+    except BaseException:
+        # A Ctrl-C may have arrived just after the plan yielded. It too has yet to see that.
+        if not _is_suspended(plan):
+            level.plan = None
+        raise
     stack.append(_Level(node, gradients, False, []))
     return None

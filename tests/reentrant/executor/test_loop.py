@@ -105,12 +105,14 @@ def test_a_level_can_catch_an_error_and_go_on():
     assert x.grad.item() == 7
 
 
-def test_ctrl_c_at_any_moment():
-    """A Ctrl-C that came just after a backward had yielded used to leave that one unfinished."""
-    output = run_code("""
-        import itertools, sys, torch
+@pytest.mark.parametrize("bottom", ["pass", "raise KeyError"])
+def test_ctrl_c_at_any_moment(bottom):
+    """It used to leave a backward or a plan suspended, whose finaliser swallowed a later one."""
+    output = run_code(f"""
+        import gc, inspect, sys, torch
         from safecheckpoint import reentrant
-        open_levels = set()
+        open_levels, swallowed = set(), []
+        sys.unraisablehook = swallowed.append
 
         class Nested(reentrant.Function):
             @staticmethod
@@ -128,30 +130,48 @@ def test_ctrl_c_at_any_moment():
                         yield reentrant.backward(y, g)
                     finally:
                         open_levels.discard(ctx.depth)
+                else:
+                    {bottom}
                 return g, None
 
-        def interrupt_at(moment):
+        def run(moment):
+            "Returns how many moments there were, and the error, which keeps its frames alive."
+            loss, count = Nested.apply(torch.ones(1, requires_grad=True), 3), 0
+
             # Python runs signal handlers when a function starts and when a built-in one returns.
-            moments = itertools.count()
-
             def profile(frame, event, _):
-                is_ours = frame.f_code.co_filename.endswith(("loop.py", "run.py"))
-                if is_ours and event in ("call", "c_return") and next(moments) == moment:
-                    raise KeyboardInterrupt
+                nonlocal count
+                is_ours = frame.f_code.co_filename.endswith(("loop.py", "run.py", "errors.py"))
+                if is_ours and event in ("call", "c_return"):
+                    count += 1
+                    if count == moment:
+                        raise KeyboardInterrupt
 
-            sys.setprofile(profile)
-
-        for moment in itertools.count():
-            loss = Nested.apply(torch.ones(1, requires_grad=True), 3)
             try:
-                interrupt_at(moment)
+                sys.setprofile(profile)
                 loss.backward()
-                break
-            except KeyboardInterrupt:
-                assert not open_levels and torch.is_grad_enabled(), moment
-        print(moment)
+            except (KeyboardInterrupt, KeyError) as error:
+                return count, error
+            finally:
+                sys.setprofile(None)
+            return count, None
+
+        run(None)  # The first backward imports and caches things.
+        gc.collect()
+        gc.freeze()  # From here on, get_objects() lists only what the runs have left.
+        gc.disable()
+        moments, _ = run(None)
+        for moment in range(1, moments + 1):
+            _, error = run(moment)
+            assert isinstance(error, KeyboardInterrupt) and not swallowed, moment
+            assert not open_levels and torch.is_grad_enabled(), moment
+            left = [each for each in gc.get_objects() if inspect.isgenerator(each)]
+            assert "GEN_SUSPENDED" not in map(inspect.getgeneratorstate, left), (moment, left)
+            del error, left
+            gc.collect()
+        print(moments)
         """)
-    assert int(output) > 50  # the moments that were tried
+    assert int(output) > 100
 
 
 def test_the_bound():
