@@ -1,18 +1,65 @@
-"""The process-wide switches that choose a kernel or a precision."""
+"""The switches that choose a kernel or a precision, and so can change an operator's numbers.
+
+All are read several times for each region, so a getter is torch's own C function where there is
+one. Some setters warn or raise on a build without their backend. They are called only to bring back
+a value that was read earlier, and only if it has changed since, which on such a build it cannot.
+tests/state/test_switches.py fails when a release of torch brings a switch that is missing here.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.backends.mha
+import torch.backends.opt_einsum
 import torch.utils.checkpoint
 
 Setting = tuple[str, Callable[[], Any], Callable[[Any], Any]]
 
+UNREADABLE = object()  # what a getter gives where torch refuses to tell
+_ABSENT = object()
 _C: Any = torch._C
 attention_order: Callable[[], list[int]] = _C._get_sdp_priority_order
+
+# Each has a ``_get_`` and a ``_set_`` function of this name, in the releases that have it.
+_PAIRS = {
+    "attention backend": ["sdp_priority_order", "rocm_fa_preferred_backend"],
+    "attention precision": ["math_sdp_allow_fp16_bf16_reduction"],
+    "deterministic algorithms": ["deterministic_fill_uninitialized_memory"],
+    # ``benchmark`` decides whether the algorithm is chosen by a heuristic or by timing.
+    "cuDNN flags": [
+        "cudnn_enabled",
+        "cudnn_deterministic",
+        "cudnn_benchmark",
+        "cudnn_depthwise_kernel",
+    ],
+    "MIOpen flags": ["miopen_immediate"],
+    "oneDNN flags": ["mkldnn_enabled", "mkldnn_deterministic", "onednn_allow_tf32"],
+    "NNPACK flags": ["nnpack_enabled"],
+    "matmul precision": [
+        "cublas_allow_bf16_reduced_precision_reduction",
+        "cublas_allow_fp16_reduced_precision_reduction",
+        "cublas_allow_fp16_accumulation",
+        "cpu_allow_fp16_reduced_precision_reduction",
+    ],
+    "matmul backend": ["blas_preferred_backend", "sm_carveout_experimental"],
+    "linalg backend": ["linalg_preferred_backend"],
+    "quantized engine": ["qengine"],
+}
+# The same for those whose two functions are named otherwise.
+_ODD_PAIRS = [
+    *(
+        ("attention backend", f"_get_{backend}_sdp_enabled", f"_set_sdp_use_{backend}")
+        for backend in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+    ("cuDNN flags", "_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit"),
+    ("matmul backend", "_cuda_tunableop_is_enabled", "_cuda_tunableop_enable"),
+]
 
 
 def _if_readable(read: Callable[[], Any]) -> Callable[[], Any]:
@@ -22,28 +69,38 @@ def _if_readable(read: Callable[[], Any]) -> Callable[[], Any]:
         try:
             return read()
         except RuntimeError:
-            return None
+            return UNREADABLE
 
     return guarded
 
 
+def thread_settings() -> list[Setting]:
+    """The switches that each thread has for itself, autocast aside. They have no names."""
+    # Flushing has no getter. It applies to Python's floats too, and makes a denormal one false.
+    (denormal,) = struct.unpack("<d", (1).to_bytes(8, "little"))
+    return [
+        ("", functools.partial(operator.not_, denormal), torch.set_flush_denormal),
+        *_if_present("", "_get_graph_executor_optimize", "_set_graph_executor_optimize"),
+    ]
+
+
 def process_settings() -> list[Setting]:
     """The switches as (name, get, set), in an order in which they can be set one after another."""
-    settings: list[Setting] = [("default dtype", torch.get_default_dtype, torch.set_default_dtype)]
-    for backend in ("flash", "mem_efficient", "math", "cudnn", "overrideable"):
-        get, put = (
-            getattr(_C, f"_get_{backend}_sdp_enabled"),
-            getattr(_C, f"_set_sdp_use_{backend}"),
-        )
-        settings.append(("attention backend", get, put))
-    settings += [
-        ("attention backend", attention_order, _C._set_sdp_priority_order),
+    settings: list[Setting] = [
+        ("default dtype", torch.get_default_dtype, torch.set_default_dtype),
         ("deterministic algorithms", _C._get_deterministic_algorithms, _set_deterministic),
         ("deterministic algorithms", _C._get_deterministic_algorithms_warn_only, _set_warn_only),
-        ("cuDNN flags", _C._get_cudnn_enabled, _C._set_cudnn_enabled),
-        ("cuDNN flags", _C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
-        ("oneDNN flags", _C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+        _variable("attention backend", torch.backends.mha, "_is_fastpath_enabled"),
     ]
+    for name, switches in _PAIRS.items():
+        for switch in switches:
+            settings += _if_present(name, f"_get_{switch}", f"_set_{switch}")
+    for name, getter, setter in _ODD_PAIRS:
+        settings += _if_present(name, getter, setter)
+    # ``flags()`` writes to the real module, and an assignment to the wrapper that stands for it.
+    wrapper: Any = torch.backends.opt_einsum
+    for module in (wrapper, wrapper.m):
+        settings += [_variable("einsum path", module, key) for key in ("enabled", "strategy")]
     # A getter returns the value that an operator inherits, so the parents must be right before it
     # is asked. The old setters overwrite the operators' values, so they come before those.
     settings += _precisions(("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
@@ -55,8 +112,29 @@ def process_settings() -> list[Setting]:
             _C._set_float32_matmul_precision,
         ),
     ]
-    operators = ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul")
-    return settings + _precisions(*operators)
+    for backend in ("cuda", "mkldnn"):
+        settings += _precisions((backend, "matmul"), (backend, "conv"), (backend, "rnn"))
+    return settings
+
+
+def _if_present(name: str, getter: str, setter: str) -> list[Setting]:
+    if not hasattr(_C, getter):
+        return []
+    get, put = getattr(_C, getter), getattr(_C, setter)
+    # Newer releases keep a reduction's flag and its split-k flag as a pair, and set them together.
+    return [(name, get, lambda value: put(*value) if type(value) is tuple else put(value))]
+
+
+def _variable(name: str, module: object, key: str) -> Setting:
+    variables = vars(module)
+
+    def put(value: object) -> None:
+        if value is _ABSENT:
+            del variables[key]
+        else:
+            variables[key] = value
+
+    return name, functools.partial(variables.get, key, _ABSENT), put
 
 
 def _set_deterministic(is_on: bool) -> None:

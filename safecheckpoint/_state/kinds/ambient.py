@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..._torch.devices import accelerator_type, autocast_devices
 from ..._torch.modes import count_function_modes, function_modes, set_function_modes
-from ..._torch.settings import Setting, attention_order, process_settings
+from ..._torch.settings import (
+    UNREADABLE,
+    Setting,
+    attention_order,
+    process_settings,
+    thread_settings,
+)
 from ..interface import Forward, Replay, State
 from ..walk import Reach
 
@@ -27,7 +34,7 @@ _SETTINGS = "the process's settings"
 
 
 class _Table(NamedTuple):
-    settings: list[Setting]  # The thread's come first. They have no name: torch rewinds them too.
+    settings: list[Setting]  # The thread's come first. They have no name: no other thread waits.
     getters: list[Callable[[], object]]  # of the same
     first_shared: int  # the index of the first that is the whole process's
     attention_order: int  # the index of that one
@@ -43,6 +50,7 @@ def _table(accelerator: str | None) -> _Table:
         ):
             settings.append(("", functools.partial(get, device), functools.partial(put, device)))
     settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
+    settings += thread_settings()
     first_shared = len(settings)
     settings += process_settings()
     getters = [get for _, get, _ in settings]
@@ -54,7 +62,7 @@ class Ambient:
     """The settings at one moment."""
 
     table: _Table  # which settings there are
-    values: list[object]  # one for each; None where torch refuses to tell
+    values: list[object]  # one for each, or UNREADABLE where torch refuses to tell
     modes: list[TorchFunctionMode]  # the stack of function modes
 
     @classmethod
@@ -73,7 +81,7 @@ class Ambient:
         """Set what differs, and return the names of the process-wide settings among it."""
         changed = []
         for (name, get, put), value in zip(self.table.settings, self.values, strict=True):
-            if value is not None and get() != value:
+            if value is not UNREADABLE and get() != value:
                 put(value)
                 changed += [name] if name else []
         if self.modes or count_function_modes():
@@ -106,10 +114,13 @@ class Settings(State):
     resources = (_SETTINGS,)
 
     ambient: Ambient  # what the recompute is to run under
+    thread: int  # the one that ran the forward
+    workers: int  # how many threads its CPU kernels used, which decides how a sum is split
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        return (cls(Ambient.now(_table(forward.accelerator))),)
+        ambient = Ambient.now(_table(forward.accelerator))
+        return (cls(ambient, threading.get_ident(), torch.get_num_threads()),)
 
     def seal(self, forward: Forward) -> None:
         # On recent GPUs the first attention call of a process reorders the backends for good, and
@@ -120,6 +131,14 @@ class Settings(State):
             self.ambient.values[index] = order
 
     def rewind(self, replay: Replay) -> None:
+        # Each thread has its own count, but setting it also sets that of all future threads and
+        # rebuilds a pool. So a thread that merely has another count, as a device's may, keeps it.
+        if (workers := torch.get_num_threads()) != self.workers and (
+            threading.get_ident() == self.thread
+        ):
+            replay.undo(functools.partial(torch.set_num_threads, workers))
+            torch.set_num_threads(self.workers)
+            replay.occupy(_SETTINGS, "number of threads")
         then = self.ambient
         today = Ambient.now(then.table)
         replay.undo(_leave_autocast)
