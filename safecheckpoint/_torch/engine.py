@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -29,6 +30,25 @@ run_engine: Callable[..., Any] = _engine.run_backward
 at_end_of_backward: Callable[[Callable[[], None]], None] = _engine.queue_callback
 ENGINE_ENTRY = "_engine_run_backward"  # the global through which backward() and grad() call it
 ENGINE_DEPTH = 60  # nested calls on one thread, after which the engine moves to a pool thread
+
+_TORCHS_CONTEXT, _OUR_CONTEXT = "context", "safecheckpoint.context"  # keys of torch's thread state
+
+
+def callers_context() -> Context | None:
+    """Inside a node: the context variables of the code that called the outermost backward.
+
+    A device's thread has variables of its own, but takes over torch's thread state for each node.
+    torch 2.13 puts the caller's context there; 2.11 does not, and then this returns None. A nested
+    backward replaces that entry and then removes it, so the first call here makes a second entry.
+    Nested backwards inherit it, and the engine drops it when the node ends.
+    """
+    if current_backward_id() == -1:
+        return None
+    if not _C._is_key_in_tls(_OUR_CONTEXT):
+        if current_node() is None or not _C._is_key_in_tls(_TORCHS_CONTEXT):
+            return None
+        _C._stash_obj_in_tls(_OUR_CONTEXT, _C._get_obj_in_tls(_TORCHS_CONTEXT))
+    return _C._get_obj_in_tls(_OUR_CONTEXT)
 
 
 def set_sequence_number(node: Any, number: int) -> None:

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import torch
 
+from ..._base.scope import carry_scopes
 from ..._state import Ambient, carry_recomputing
 from ..._torch.devices import accelerator_module
 from ..._torch.hooks import current_hooks
@@ -88,7 +89,7 @@ class _Surroundings:
 def continue_in_thread(function: Callable[[], T], chain: Chain) -> T:
     """Call ``function`` on a new thread as if on this one."""
     surroundings, context = _Surroundings(), contextvars.copy_context()
-    function = carry_recomputing(function)
+    function = carry_scopes(carry_recomputing(function))
     results: list[T] = []
     errors: list[BaseException] = []
     finished = threading.Event()

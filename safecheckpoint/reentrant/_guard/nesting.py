@@ -18,6 +18,7 @@ import torch
 from ..._base.errors import shorten_traceback
 from ..._torch.engine import (
     ENGINE_DEPTH,
+    callers_context,
     current_backward_id,
     current_node,
     is_multithreading_enabled,
@@ -72,6 +73,7 @@ def run_here(call: Callable[..., T], *args: object) -> T:
     If its work went to a device's thread, this one would start a sibling branch while it waited,
     and deadlock on any lock that the caller holds.
     """
+    callers_context()  # It must be noted before the nested call hides it.
     was_enabled = is_multithreading_enabled()
     depth, levels = thread.depth, thread.levels
     try:
