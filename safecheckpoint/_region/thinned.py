@@ -29,7 +29,7 @@ from .._saved.rebuild import (
     whole_storage,
 )
 from .._saved.slot import Slot
-from .._saved.survey import Proofs
+from .._saved.survey import STAYS, Proofs
 from .._torch.engine import backward_retains_graph, current_backward_id
 
 
@@ -53,9 +53,14 @@ class Thinned:
                         spoilt.add(slot.rebuild)
             for rebuild, tensor in firsts.items():
                 flat = whole_storage(tensor)
-                self._then.take(_fingerprint(rebuild, flat))
-                if rebuild.step is None:
-                    masks.pack(rebuild, flat)
+                try:
+                    if rebuild.step is None:
+                        masks.pack(rebuild, flat)
+                except CannotRebuild:
+                    self._proofs[rebuild.key] = STAYS
+                    spoilt.add(rebuild)
+                else:
+                    self._then.take(_fingerprint(rebuild, flat))
             self._then.join()
         for slot in slots:
             if slot.rebuild in spoilt:
@@ -95,7 +100,7 @@ class Thinned:
     def _agrees(self, key: int, now: Samples) -> bool:
         if now.on_cpu.items() <= self._then.on_cpu.items():
             return True
-        self._proofs[key] = None  # From now on this tensor stays.
+        self._proofs[key] = STAYS
         return False
 
     def _enforce(self, key: int, now: Samples) -> None:

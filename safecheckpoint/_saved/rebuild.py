@@ -20,8 +20,6 @@ from .._torch.modes import bare_kernels, unobserved
 from .._torch.tensors import version_of
 from .slot import Slot
 
-GUESS = object()  # stands for a number that the graph does not record
-
 
 class CannotRebuild(Exception):
     """An operand has been changed or freed, or the result is not what the forward saved."""
@@ -40,7 +38,7 @@ class Step:
     """One call of a recipe."""
 
     run: Callable[..., Tensor]  # the recipe's function
-    arguments: Sequence[object]  # each a Step, a Slot, a Weight, GUESS or a constant
+    arguments: Sequence[object]  # each a Step, a Slot, a Weight or a constant
 
 
 @dataclass(eq=False)
@@ -51,13 +49,12 @@ class Rebuild:
     length: int  # how many of them it has
     # For each slot that it fills, by index: the shape, the strides and the offset.
     views: Mapping[int, tuple[Sequence[int], Sequence[int], int]]
-    guess: float | None = None  # the value for GUESS, once a trial has found it
     packed: Tensor | None = None  # a mask's bits, which take memory in its place
     result: Tensor | None = field(default=None, repr=False)  # once made, until its slots are gone
 
     def run(self, read: Callable[[Slot], Tensor]) -> Tensor:
         """The whole storage as a flat tensor. ``read`` gives the tensor of an operand's slot."""
-        made = _value_of(self.step, self.guess, read)
+        made = _value_of(self.step, read)
         assert isinstance(made, Tensor)
         size = self.length * self.dtype.itemsize
         if made.dtype != self.dtype or made.untyped_storage().nbytes() != size:
@@ -65,9 +62,9 @@ class Rebuild:
         return whole_storage(made)
 
 
-def _value_of(argument: object, guess: float | None, read: Callable[[Slot], Tensor]) -> object:
+def _value_of(argument: object, read: Callable[[Slot], Tensor]) -> object:
     if isinstance(argument, Step):
-        values = [_value_of(each, guess, read) for each in argument.arguments]
+        values = [_value_of(each, read) for each in argument.arguments]
         try:
             return argument.run(*values)
         except torch.OutOfMemoryError:
@@ -78,7 +75,7 @@ def _value_of(argument: object, guess: float | None, read: Callable[[Slot], Tens
         return read(argument)
     if isinstance(argument, Weight):
         return unchanged(argument.tensor, argument.version)
-    return guess if argument is GUESS else argument
+    return argument
 
 
 def unchanged(tensor: Tensor | None, version: int) -> Tensor:

@@ -2,7 +2,8 @@
 
 Each reads its operands once and does a few operations for each element, so it costs little beside a
 matrix product. A recipe need not be right for every call of its operator: it is tried against the
-real tensor before it is used, and a tensor that it does not match just stays. To add an operator,
+real tensor before it is used, and a tensor that it does not match just stays. But it may not guess
+a value, since a wrong one can match in the first step and not in a later one. To add an operator,
 add its entry here and a case to tests/saved/test_recipes.py.
 """
 
@@ -27,16 +28,14 @@ class Recipe:
     operands: Sequence[str] = ("self",)
     # The names of other tensors that the node saves.
     saved: Sequence[str] = ()
-    # The names of its other arguments. "shape" and "dtype" are the result's, and "guess" is an
-    # epsilon that the node does not record.
+    # The names of its other arguments. "shape" and "dtype" are the result's. An "eps" that the node
+    # does not record is that of the module which owns the operand "weight".
     settings: Sequence[str] = ()
-    # Those of the tensors that may be None.
+    # Those of the tensors that may be None, if the node shows that they were.
     optional: Sequence[str] = ()
-    # Those that are guessed if the graph does not have them, as the 1 of ``1 + tanh(x)`` is.
-    guessed: Sequence[str] = ()
 
 
-def _add(first: Tensor | float, second: Tensor | float, alpha: float) -> Tensor:
+def _add(first: Tensor, second: Tensor, alpha: float) -> Tensor:
     return torch.add(first, second, alpha=alpha)
 
 
@@ -46,7 +45,7 @@ def _layer_norm(
     return torch.native_layer_norm(x, shape, weight, bias, eps)[0]
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, shape: Sequence[int], eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor | None, shape: Sequence[int], eps: float | None) -> Tensor:
     return torch.rms_norm(x, shape, weight, eps)
 
 
@@ -89,7 +88,7 @@ RECIPES = {
     "MulBackward0": Recipe(torch.mul, _PAIR),
     "MulBackward1": Recipe(torch.mul, settings=["other"]),
     "DivBackward0": Recipe(torch.div, _PAIR),
-    "AddBackward0": Recipe(_add, _PAIR, settings=["alpha"], guessed=_PAIR),
+    "AddBackward0": Recipe(_add, _PAIR, settings=["alpha"]),
     "PowBackward0": Recipe(torch.pow, settings=["exponent"]),
     "SiluBackward0": Recipe(functional.silu),
     "GeluBackward0": Recipe(
@@ -100,10 +99,10 @@ RECIPES = {
     "SigmoidBackward0": Recipe(torch.sigmoid),
     "NativeDropoutBackward0": Recipe(_dropout, ["input"], ["result1"], ["p"]),
     "NativeLayerNormBackward0": Recipe(
-        _layer_norm, _NORMED, settings=["normalized_shape", "guess"], optional=_AFFINE
+        _layer_norm, _NORMED, settings=["normalized_shape", "eps"], optional=_AFFINE
     ),
     "FusedRmsNormBackward0": Recipe(
-        _rms_norm, ["input", "weight"], settings=["normalized_shape", "guess"], optional=_AFFINE
+        _rms_norm, ["input", "weight"], settings=["normalized_shape", "eps"], optional=_AFFINE
     ),
     "NativeGroupNormBackward0": Recipe(
         _group_norm, _NORMED, settings=["group", "eps"], optional=_AFFINE

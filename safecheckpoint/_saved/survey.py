@@ -4,14 +4,19 @@ Memory is freed a storage at a time, so the slots are grouped by storage. The gr
 operator filled each storage, and with what operands. If that operator has a recipe, and each
 operand is saved, is a parameter or has such a recipe in turn, then the storage can be rebuilt.
 
-The graph does not show everything: a write under ``no_grad``, the layout of a copy, a LayerNorm's
-epsilon. So the first time that a region is met, each rebuild is tried while the real tensor is
-still there, and must match in every bit. On an accelerator only that trial synchronises.
+The graph does not show everything: a write under ``no_grad``, the layout of a copy. So the first
+time that a region is met, each rebuild is tried while the real tensor is still there, and must
+match in every bit. On an accelerator only that trial synchronises.
+
+A match can be luck, as that of ``h + 0 * noise`` with ``h`` is. So the trial is never used to find
+a value: each operand and setting comes from this call's graph or modules, or the tensor stays.
 """
 
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 from collections.abc import Collection, Container, Mapping, Sequence
 
 import torch
@@ -29,11 +34,11 @@ from .._torch.operators import (
     result_dtype,
     result_shape,
     setting_of,
+    was_given_none,
 )
 from .._torch.tensors import version_of
 from . import masks
 from .rebuild import (
-    GUESS,
     CannotRebuild,
     Rebuild,
     Step,
@@ -50,11 +55,10 @@ _MOST_STEPS = 8  # for one storage; a longer chain is no longer cheap
 # An operand may have been dropped too. This bounds the steps for a storage and all that it needs,
 # which in a recurrence would reach back to the start, and could double with each turn.
 _MOST_STEPS_IN_ALL = 32
-_USUAL_NUMBERS = 1.0, 1e-5, 1e-6, 1e-12  # for one that the graph does not record
 
-# What the trials of one region have shown, by ``Rebuild.key``: the guess with which it matched,
-# which is 0 if it needs none, or None if that storage stays.
-Proofs = dict[int, float | None]
+# What the trials of one region have shown, with a byte for each ``Rebuild.key``.
+Proofs = bytearray
+_UNTRIED, _MATCHED, STAYS = range(3)
 _proofs = Lessons[Proofs]()
 
 
@@ -76,19 +80,21 @@ def attach_rebuilds(
             for storage in storages_of([slot.tensor]):
                 groups[storage].append(slot)
     # Layers that share a call site may differ in their settings, so each has its own trials.
-    form = tuple((s.saver, s.producer, s.metadata[:2]) for s in slots)
+    form = tuple((s.index, s.saver, s.producer, s.metadata[:2]) for s in slots)
     weights = tuple(id(s.anchor()) for s in slots if s.is_parameter and s.anchor is not None)
-    tracer = _Tracer(slots, nodes, first_node)
+    tracer = _Tracer(slots, nodes, first_node, modules)
     layouts = bytes(
         s.tensor.is_contiguous() for s in slots if s.tensor is not None and s in tracer.usable
     )
-    key = site, form, weights, layouts, tuple(map(type, nodes.values()))
+    # Only a hash is kept, since a recurrence brings a new and long form with each length.
+    count = max((slot.index for slot in slots), default=-1) + 1
+    key = site, count, hash((form, weights, layouts, tuple(map(type, nodes.values()))))
     if (proofs := _proofs.get(key)) is None:
-        _proofs.learn(key, proofs := {})
+        _proofs.learn(key, proofs := Proofs(count))
     candidates = [
         group
         for storage, group in groups.items()
-        if storage not in staying and proofs.get(group[0].index, 0.0) is not None
+        if storage not in staying and proofs[group[0].index] != STAYS
     ]
     steps: dict[Rebuild, int] = {}
     with rebuilding():
@@ -97,13 +103,12 @@ def attach_rebuilds(
             if (rebuild := tracer.rebuild_for(group)) is not None:
                 steps[rebuild] = _steps_in_all(rebuild.step, steps)
             if rebuild is None or steps[rebuild] > _MOST_STEPS_IN_ALL:
-                proofs.setdefault(first.index, None)  # Later steps need not look again.
+                if proofs[first.index] == _UNTRIED:
+                    proofs[first.index] = STAYS  # Later steps need not look again.
                 continue
-            if rebuild.key not in proofs:
-                guesses = _guesses(modules) if tracer.has_guessed else {0.0}
-                proofs[rebuild.key] = _try(rebuild, _held(first), guesses)
-            if (guess := proofs[rebuild.key]) is not None:
-                rebuild.guess = guess
+            if proofs[rebuild.key] == _UNTRIED:
+                proofs[rebuild.key] = _MATCHED if _passes_trial(rebuild, _held(first)) else STAYS
+            if proofs[rebuild.key] == _MATCHED:
                 for slot in group:
                     slot.rebuild = rebuild
     return proofs
@@ -118,31 +123,24 @@ def _steps_in_all(argument: object, known: Mapping[Rebuild, int]) -> int:
     return 0
 
 
-def _guesses(modules: Collection[nn.Module]) -> set[float]:
-    named = (vars(module).get("eps") for module in modules)
-    return {*_USUAL_NUMBERS, *(eps for eps in named if isinstance(eps, float))}
-
-
 def _held(slot: Slot) -> Tensor:
     return unchanged(slot.tensor, slot.version)
 
 
-def _try(rebuild: Rebuild, tensor: Tensor, guesses: Collection[float]) -> float | None:
-    """The guess that gives the tensor's storage. Of two that do, either might be wrong later."""
-    flat, matches = whole_storage(tensor), []
-    if is_mask := rebuild.step is None:
-        masks.pack(rebuild, flat)
-    for rebuild.guess in guesses:
-        try:
-            made = rebuild.run(_held)
-        except CannotRebuild:
-            break
-        if made.device == flat.device and torch.equal(as_words(made), as_words(flat)):
-            matches.append(rebuild.guess)
-        del made
-    if is_mask:
-        rebuild.step = rebuild.packed = None
-    return matches[0] if len(matches) == 1 else None
+def _passes_trial(rebuild: Rebuild, tensor: Tensor) -> bool:
+    """Whether it gives the tensor's storage, in a way that says something about later steps."""
+    flat = whole_storage(tensor)
+    try:
+        if rebuild.step is None:
+            masks.pack(dataclasses.replace(rebuild), flat)  # The bits are not kept yet.
+            return True
+        made = rebuild.run(_held)
+    except CannotRebuild:
+        return False
+    if made.device != flat.device or not torch.equal(as_words(made), as_words(flat)):
+        return False
+    # Elements that are all the same, as behind a layer that starts at zero, match in any layout.
+    return not torch.equal(flat[1:], flat[:-1])
 
 
 def _is_usable(slot: Slot) -> bool:
@@ -158,8 +156,14 @@ def _is_usable(slot: Slot) -> bool:
 class _Tracer:
     """Follows the graph back from a saved tensor to other saved ones."""
 
-    def __init__(self, slots: Sequence[Slot], nodes: Mapping[int, Node], first_node: int) -> None:
-        self._nodes, self._first_node = nodes, first_node
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        nodes: Mapping[int, Node],
+        first_node: int,
+        modules: Collection[nn.Module],
+    ) -> None:
+        self._nodes, self._first_node, self._modules = nodes, first_node, modules
         self.usable = set(filter(_is_usable, slots))
         self._results = {
             first_node + slot.producer: slot
@@ -171,10 +175,9 @@ class _Tracer:
             for number, node in nodes.items()
             if operator_of(node) == "MulBackward0"
         }
-        # These three describe the search for the latest storage.
+        # These two describe the search for the latest storage.
         self._group: Container[Slot] = ()
         self._steps = 0
-        self.has_guessed = False
 
     def written_at(self, group: list[Slot]) -> int:
         """The number of the node that filled the storage of these slots, or -1."""
@@ -189,7 +192,7 @@ class _Tracer:
             for slot in group
         ):
             return None
-        self._group, self._steps, self.has_guessed = group, 0, False
+        self._group, self._steps = group, 0
         flat, step = whole_storage(_held(first)), None
         if first.producer is not None:
             try:
@@ -222,11 +225,9 @@ class _Tracer:
         sources = [edge[0] for edge in node.next_functions]
         tensors = [*zip(recipe.operands, sources, strict=False), *((n, None) for n in recipe.saved)]
         operands = [self._operand(node, name, source) for name, source in tensors]
-        for position, (name, _) in enumerate(tensors):
-            if operands[position] is None and name in recipe.guessed:
-                operands[position], self.has_guessed = GUESS, True
-            elif operands[position] is None and name not in recipe.optional:
-                raise CannotRebuild
+        for operand, (name, _) in zip(operands, tensors, strict=True):
+            if operand is None and not (name in recipe.optional and was_given_none(node, name)):
+                raise CannotRebuild  # It needs no gradient and was not saved, so it is unknown.
         return Step(recipe.run, [*operands, *(self._setting(node, n) for n in recipe.settings)])
 
     def _operand(self, node: Node, name: str, source: Node | None) -> object:
@@ -245,14 +246,30 @@ class _Tracer:
         return found
 
     def _setting(self, node: Node, name: str) -> object:
-        if name == "guess":
-            self.has_guessed = True
-            return GUESS
         if name == "shape":
             return result_shape(node)
         try:
             return result_dtype(node) if name == "dtype" else setting_of(node, name)
         except AttributeError:  # Releases differ in what a node records.
             if name == "eps":
-                return self._setting(node, "guess")
+                return self._epsilon_of_owner(packed_by(node, "weight", Slot))
             raise CannotRebuild from None
+
+    def _epsilon_of_owner(self, weight: object) -> float | None:
+        """The ``eps`` of the norm that has this weight. None is RMSNorm's default."""
+        anchor = weight.anchor if isinstance(weight, Slot) else None
+        found = self._epsilons.get(id(anchor()), ()) if anchor else ()
+        if len(found) != 1:
+            raise CannotRebuild
+        (epsilon,) = found
+        return epsilon
+
+    @functools.cached_property
+    def _epsilons(self) -> Mapping[int, Collection[float | None]]:
+        """By the id of each parameter: the ``eps`` of the modules that own it."""
+        found = collections.defaultdict(set)
+        for module in self._modules:
+            if "eps" in vars(module) and isinstance(epsilon := module.eps, float | None):
+                for parameter in module.parameters(recurse=False):
+                    found[id(parameter)].add(epsilon)
+        return found

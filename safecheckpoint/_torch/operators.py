@@ -34,6 +34,12 @@ def packed_by(node: object, name: str, kind: type[T]) -> T | float | None:
     return data.item() if type(data) is Tensor and data.is_cpu and not data.dim() else None
 
 
+def was_given_none(node: object, name: str) -> bool:
+    """Whether a node shows that an optional tensor, which it would have saved, was left out."""
+    saved = getattr(node, f"_raw_saved_{name}", None) if SHOWS_PACKED else None
+    return saved is not None and saved.unpack_hook is None and saved.data is None
+
+
 def setting_of(node: object, name: str) -> Any:
     """An argument that is not a tensor. A node shows a negative integer as an unsigned one."""
     return _signed(getattr(node, f"_saved_{name}"))

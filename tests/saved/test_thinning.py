@@ -1,6 +1,8 @@
 """Thinned regions in whole programs, and the order in which regions are released."""
 
 import functools
+import gc
+import tracemalloc
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ from benchmarks.measure import tensor_memory
 from safecheckpoint import CheckpointError, budget, checkpoint, is_recomputing, report
 from safecheckpoint._base import samples
 from safecheckpoint._base.elements import pick
+from safecheckpoint._saved import survey
 from safecheckpoint._saved.rebuild import Rebuild
 from safecheckpoint._torch.operators import SHOWS_PACKED
+from tests.saved.test_recipes import ThinEverything
 
 thins = pytest.mark.skipif(not SHOWS_PACKED, reason="this torch does not show what a node saved")
 UNIT = 32 * 32 * 4
@@ -246,6 +250,72 @@ def test_a_layer_norms_epsilon_is_found_on_its_module(eps):
     with report() as seen:
         assert outcome(program, checkpoint) == expected
     assert total(seen, "thinned_bytes") == UNIT and recomputes(seen) == 0
+
+
+def noise(level, *shape):
+    return level * torch.randn(shape)
+
+
+def factor_with_a_plain_start(level):
+    factor = 1 + noise(level, 32, 32)
+    factor[0] = 1
+    return factor
+
+
+# Each matches a wrong recipe while the level is 0.
+LUCKY = {
+    "noise": lambda h, norm, level: h + noise(level, 32, 32),
+    "a number": lambda h, norm, level: h + (1 + level),
+    "a factor of ones": lambda h, norm, level: h * factor_with_a_plain_start(level),
+    "a mask": lambda h, norm, level: h * (factor_with_a_plain_start(level) * torch.eye(32)),
+    "a bias": lambda h, norm, level: F.group_norm(h, 2, norm.weight, noise(level, 32)),
+    "a layout": lambda h, norm, level: (
+        (h * level).view(2, 4, 8, 16).contiguous(memory_format=torch.channels_last)
+    ),
+    "an epsilon": lambda h, norm, level: F.layer_norm(h * (1 - 9.99 * level), (32,), eps=1e-9),
+    "an epsilon that changes": lambda h, norm, level: norm(h),
+}
+
+
+@thins
+@pytest.mark.parametrize("name", LUCKY)
+def test_a_recipe_that_matches_by_luck_is_not_trusted_later(name):
+    """The fall-back on the whole recompute is an error on a device, or after a weight's update."""
+
+    def program(ckpt):
+        norm, x = nn.LayerNorm(32), leaf(32, 32)
+        for level in (0.0, 0.1, 0.1):
+            norm.eps = 1e-5 + level
+            with ThinEverything():
+                ckpt(lambda t, a: LUCKY[name](t.exp(), norm, a).sin(), x, level).sum().backward()
+        return x.grad, norm
+
+    expected = outcome(program, plain)
+    with report() as seen:
+        assert outcome(program, checkpoint) == expected
+    assert recomputes(seen) == 0
+
+
+@thins
+def test_what_is_learned_about_a_recurrence_takes_little_memory():
+    """Each new length used to leave a tuple for every saved tensor."""
+
+    def recurrence(x, turns):
+        for _ in range(turns):
+            x = x.tanh()
+        return x
+
+    tracemalloc.start()
+    try:
+        for turns in range(300, 305):
+            with budget("1g"):
+                checkpoint(recurrence, leaf(), turns).sum().backward()
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        survey._proofs.clear()
+        assert before - tracemalloc.get_traced_memory()[0] < 5 * 1000
+    finally:
+        tracemalloc.stop()
 
 
 @thins
