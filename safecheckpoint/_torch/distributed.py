@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from typing import Any, cast
 
 import torch
 import torch.utils.checkpoint
+
+from .compiler import never_compiled
+
+_C: Any = torch._C
 
 
 def is_distributed() -> bool:
@@ -13,9 +19,51 @@ def is_distributed() -> bool:
 
 
 def collectives_started() -> int | None:
-    """How many collectives this process has started, or None if a backend does not count."""
+    """A number that grows with each collective, send or receive that this process starts.
+
+    It is None if a backend does not count. Only differences between two readings mean anything.
+    """
     groups = list(torch.distributed.distributed_c10d._world.pg_map)
     try:
-        return sum(cast(Any, group)._get_sequence_number_for_group() for group in groups)
+        collectives = sum(cast(Any, group)._get_sequence_number_for_group() for group in groups)
+        return collectives + _transfers.started()
     except (AttributeError, RuntimeError):
         return None
+
+
+class _Transfers:
+    """Counts sends and receives, which NCCL leaves out of a group's sequence number.
+
+    Every form of them ends in one of three operators: the blocking, the batched, the functional and
+    the compiled. Those get a kernel under ``BackendSelect``, a dispatch key that they do not use.
+    Each call passes it just before the device's kernel, in inference mode too.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._lock = threading.Lock()
+        self._library: torch.library.Library | None = None  # The kernels last as long as it does.
+
+    def started(self) -> int:
+        """The count since the first call, so that a job without regions is left as it is."""
+        if self._library is None:
+            with self._lock:
+                self._library = self._library or self._register()
+        return self._count
+
+    def _register(self) -> torch.library.Library:
+        library, key = torch.library.Library("c10d", "IMPL"), _C.DispatchKey.BackendSelect
+        later_keys = _C._dispatch_keyset_full_after(key)
+
+        @never_compiled
+        def count(operator: Any, keys: Any, *args: object, **kwargs: object) -> object:
+            self._count += 1
+            return operator.redispatch(keys & later_keys, *args, **kwargs)
+
+        for name in ("send", "recv_", "recv_any_source_"):
+            operator = getattr(torch.ops.c10d, name).default
+            library.impl(operator, functools.partial(count, operator), key.name, with_keyset=True)
+        return library
+
+
+_transfers = _Transfers()
