@@ -80,6 +80,8 @@ def steps_table(options):
     names = [name for name in ways() if name != TORCH]
     yield "Work", "torch: time, peak", *names
     for title, build in workloads.WORKLOADS.items():
+        if options.offline and build is workloads.distilgpt2:
+            continue
         model = build(options.device)
         results = compare({name: make_step(*model, way) for name, way in ways().items()}, options)
         seconds, _, peak, _ = results[TORCH]
@@ -141,6 +143,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--plot", type=Path, help="where to save the plot of the budgets")
+    parser.add_argument("--offline", action="store_true", help="skip the model that is downloaded")
     budgets = parser.add_argument_group("the budget table")
     budgets.add_argument("--stack", choices=fitting.STACKS, action="append", help="may be repeated")
     budgets.add_argument("--layers", type=int, default=8)

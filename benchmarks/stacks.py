@@ -47,8 +47,10 @@ class Llama(nn.Module):
             self.rotate(q), self.rotate(k), v, is_causal=True
         )
         x = x + self.o(mixed.transpose(1, 2).flatten(2))
-        h = self.norm2(x)
-        return x + self.down(functional.silu(self.gate(h)) * self.up(h))
+        return x + self.feed_forward(self.norm2(x))
+
+    def feed_forward(self, h):
+        return self.down(functional.silu(self.gate(h)) * self.up(h))
 
 
 class GPT(nn.Module):
