@@ -144,7 +144,6 @@ class Values:
         self.is_written = before.is_bumped()
         if not before.data.is_cpu:
             self.after = version_of(before.tensor)
-            forward.may_have_written()
         elif (after := before.now()) is not before:
             # Another process may have written it. An operator of ours would have saved it.
             self.is_written |= not is_shared(before.data) or id(before.tensor) in forward.saved
@@ -206,7 +205,8 @@ def rewind_values(many: Sequence[Values], replay: Replay) -> None:
             wanted.append(copy)
         if before.data.is_cpu or before.is_bumped():  # Otherwise it may well be unchanged.
             replay.note(values.name)
-            replay.has_flags |= values.is_flag
+            # Code can branch on a larger tensor too, which a site's trial will show.
+            replay.has_flags |= values.is_flag or replay.is_trial
     replay.undo(functools.partial(put_back_all, restored))
     replay.changed()
     put_back_all(wanted)

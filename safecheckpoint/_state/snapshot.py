@@ -62,7 +62,7 @@ class Snapshot:
                 for state in self._states:
                     state.rewind(replay)
                 run = prepare()
-                if replay.weights and (replay.has_flags or replay.is_trial):
+                if replay.weights and replay.has_flags:
                     Guard(replay)
             self._narrow(claim, replay)
             for wrapper in replay.wrappers:

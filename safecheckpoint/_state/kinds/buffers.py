@@ -94,6 +94,8 @@ class Buffers(State):
                 if values.seal(forward):
                     values.note_write(forward)
                     written.append(copy)
+                elif not tensor.is_cpu:
+                    forward.may_have_written()
             # Out of focus only the versions are watched, and they would miss a block like this.
             if written and not any(map(Copy.is_bumped, written)):
                 self.focus.give_up()

@@ -87,6 +87,8 @@ class Tensors(State):
             elif not self.is_always_copied or _is_large_and_replaced(tensor, forward):
                 self.values = None
                 forward.memory.is_written.setdefault(self.name, False)
+            elif not tensor.is_cpu:
+                forward.may_have_written()
         elif has_changed is not None and not is_written:
             is_written = has_changed()
         if is_written:
