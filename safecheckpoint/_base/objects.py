@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING
 
 _MOST_REFERENTS = 128
+_SIZED = frozenset({list, tuple, dict, set})
 
 if TYPE_CHECKING:
     from builtins import isinstance as is_a
@@ -25,15 +25,20 @@ dereference = weakref.ref.__call__
 __all__ = ["dereference", "is_a", "referents"]
 
 
-def referents(value: object, leaves: tuple[type, ...]) -> Iterator[object]:
-    """The instances of ``leaves`` that a value keeps alive in any way, within a bound."""
-    queue, seen = [value], {id(value)}
+def referents(value: object, leaves: tuple[type, ...]) -> list[object]:
+    """The instances of ``leaves`` that a value keeps alive in any way, unless it is large."""
+    found, queue, seen = [], [value], {id(value)}
     for item in queue:
         if is_a(item, leaves):
-            yield item
-        elif len(queue) < _MOST_REFERENTS and not is_a(item, (type, ModuleType)):
+            found.append(item)
+        elif not is_a(item, (type, ModuleType)):
+            if type(item) in _SIZED and len(item) > _MOST_REFERENTS:  # type: ignore[arg-type]
+                return []
             is_function = type(item) is FunctionType  # Its globals would lead everywhere.
             held = (item.__closure__, item.__defaults__) if is_function else gc.get_referents(item)  # type: ignore[attr-defined]
             new = {id(each): each for each in held if gc.is_tracked(each) and id(each) not in seen}
             seen.update(new)
             queue += new.values()
+            if len(queue) > _MOST_REFERENTS:
+                return []
+    return found

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .._torch.devices import accelerator_module
 from .._torch.tensors import base_of, inner_tensor, is_fake, is_wrapper, parts_of, storage_key
 from .objects import is_a
+from .parts import parts
 from .raw import is_mapped
 
 # A storage: its device, its identity and its size in bytes. A freed storage's identity may be
@@ -155,11 +156,4 @@ def tensors_in(value: object) -> list[Tensor]:
 
 
 def _children(item: object) -> Iterable[object]:
-    for base in (tuple, list, collections.deque):
-        if is_a(item, base):
-            return base.__iter__(item)  # type: ignore[arg-type]
-    if is_a(item, dict):
-        return dict.values(item)
-    if fields := getattr(type(item), "__dataclass_fields__", None):
-        return [getattr(item, name, None) for name in fields]
-    return vars(item).values() if type(item).__dictoffset__ else ()
+    return () if is_a(item, set) else (part for _, part in parts(item))  # A set has no order.

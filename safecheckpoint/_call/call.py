@@ -23,9 +23,7 @@ from .._check.check import Check, of_arguments, of_outputs
 from .._check.messages import Clues
 from .._check.verdict import Evidence, Finding, Verdict
 from .._options import Options
-from .._saved import policy
-from .._state import Attempt, Forward, Replay, Snapshot, is_recomputing
-from .._state.walk import Reach, walk
+from .._state import Attempt, Forward, Reach, Replay, Snapshot, is_recomputing, walk
 from .._torch.devices import accelerator_type
 from .._torch.distributed import collectives_started, is_distributed
 from .._torch.engine import current_backward_id, next_sequence_number
@@ -94,10 +92,8 @@ class Call:
         self._switch = torch_function_switch()
         # State that seems unused is skipped only if values are compared, to catch a wrong guess.
         self._may_skip = self.check.values_count and not self.memory.rewinds_everything
-        can_keep = options.on_keep == "warn" and not (
-            detaches_arguments or policy.scope.innermost()
-        )
-        may_focus = self._may_skip and can_keep
+        # A block out of focus can make a region keep its activations, and is found by its graph.
+        may_focus = self._may_skip and options.on_keep == "warn" and not detaches_arguments
         with unobserved():
             reach = walk(
                 function,
@@ -141,7 +137,7 @@ class Call:
         forward, reach, self.forward, self.reach = self.forward, self.reach, None, None
         assert forward is not None and reach is not None
         forward.end_node, forward.outputs = next_sequence_number(), outputs
-        forward.saved, forward.is_visible = saved or set(), saved is not None
+        forward.saved = saved
         obstacle = self.snapshot.seal(forward)
         self.writes = tuple(forward.writes)
         if self.is_nested:
@@ -242,7 +238,6 @@ class Call:
                 run()
             finally:
                 with unobserved():
-                    forward.is_visible = False
                     obstacle = snapshot.seal(forward)
                     snapshot.put_back(for_good)
                     reach.call.thaw(None, for_good, "")

@@ -34,8 +34,8 @@ def recompute_checked(call: Call, run: Callable[[Rerun], T]) -> T:
         outcome = outcomes[0] if outcomes[0].is_exact else _recover(call, run, outcomes)
         if outcome.replay.is_trial and not outcome.replay.attempt.keeps_writes:
             call.memory.trusted.update(call.writes)
-        for doubt in outcome.replay.doubts():
-            _warn_of_doubt(call, doubt)
+        for message in outcome.replay.warnings:
+            warn_once(call.site, message, f"{call.site}: {message}.")
         if call.row is not None:
             call.row.count_recompute(time.perf_counter() - started, outcome.replay.rewound)
         return cast(T, outcome.result)
@@ -60,9 +60,9 @@ def _recover(call: Call, run: Callable[[Rerun], object], outcomes: list[Outcome]
             return outcomes[-1]
     best = _closest(outcomes)
     if may_retry and best.verdict is not None and best.verdict.outputs_could_decide:
-        best = try_again(best.replay.attempt, to_the_end=True)
-        # If even the saved tensors agree now, they get their values only after the last save.
-        call.memory.runs_to_end |= best.is_exact
+        doubtful, best = best.verdict, try_again(best.replay.attempt, to_the_end=True)
+        if best.is_exact:  # They get their values only after the last save, or agree by chance.
+            doubtful.finding, best.verdict = Finding.SAME_OUTPUTS, doubtful
     elif best is not outcomes[-1] and _lets_the_run_go_on(call, best):
         best = try_again(best.replay.attempt)
     _enforce(call, best)
@@ -75,15 +75,13 @@ def _other_ways(call: Call, first: Outcome) -> Iterator[Attempt]:
     if is_as_usual or first.finding is Finding.LOSSY_HOOKS:
         return
     replay = first.replay
-    everything, keeps_writes, _ = replay.attempt
+    keeps_writes = replay.attempt.keeps_writes
     if replay.has_skipped:
-        yield Attempt(True, keeps_writes)
-    if call.writes:
-        yield Attempt(everything, not keeps_writes)
-        if replay.has_skipped:
-            yield Attempt(True, not keeps_writes)
-    if replay.has_repeated_a_write:  # The caller may be the one who cleared the flag.
-        yield Attempt(everything, keeps_writes=True, keeps_changes=True)
+        yield Attempt(everything=True, keeps_writes=keeps_writes)
+    if replay.has_repeated_a_write:
+        yield Attempt(everything=True, keeps_writes=True, keeps_flags=True)
+    elif call.writes:
+        yield Attempt(everything=True, keeps_writes=not keeps_writes)
 
 
 def _closest(outcomes: list[Outcome]) -> Outcome:
@@ -97,15 +95,6 @@ def _closest(outcomes: list[Outcome]) -> Outcome:
 def _lets_the_run_go_on(call: Call, outcome: Outcome) -> bool:
     is_lenient = call.options.on_mismatch == "warn" or not call.check.values_count
     return outcome.error is None and (is_lenient or outcome.finding < Finding.DIFFERENT)
-
-
-def _warn_of_doubt(call: Call, doubt: str) -> None:
-    message = (
-        f"{call.site}: {doubt}, and the recompute has read it. The samples of the two passes "
-        "agree, but they can miss a few elements, so its gradients may be wrong. Make that change "
-        "after the backward."
-    )
-    warn_once(call.site, doubt, message)
 
 
 def _enforce(call: Call, outcome: Outcome) -> None:

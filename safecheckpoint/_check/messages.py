@@ -10,9 +10,9 @@ from .check import Check
 
 _NAMES_SHOWN = 4
 _GUESS = (
-    "this is a guess, as no change was seen: it may read something that changed after the forward "
-    "and is out of reach, such as an iterator, a thread-local, a tensor written through .data, a "
-    "hook that was added or removed, or a random generator inside a library"
+    "it may read something that changed after the forward and is out of reach, such as an "
+    "iterator, a thread-local, a tensor written through .data, a hook that was added or removed, "
+    "or a random generator inside a library"
 )
 _LEAVE_IT = "make sure that it reads the same in the backward as in the forward"
 _OTHER_PATH = (
@@ -40,10 +40,14 @@ class Clues(NamedTuple):
     def seen(self) -> str:
         if self.causes or not self.suspects:
             return "; ".join(self.causes)
-        return (
-            f"{_first_of(self.suspects)} changed after the call began, and what a closure or a "
-            "global contains is not rewound"
-        )
+        return f"{_first_of(self.suspects)} changed after the call began, and is not rewound"
+
+    def cause(self) -> str:
+        if self.causes:
+            return self.seen()
+        if self.suspects:
+            return f"{self.seen()}. If that does not reach its result, {_GUESS}"
+        return f"this is a guess, as no change was seen: {_GUESS}"
 
     def aside(self) -> str:
         """A sentence to add to another message, or nothing."""
@@ -78,4 +82,4 @@ def mismatch_error(
     details = _FIND_IT if check.trace is None else check.trace.explain(check.tolerance)
     if can_go_on and check.trace is None:
         details += f" {_GO_ON}"
-    return check.site.error(problem, clues.seen() or _GUESS, fix, details + clues.on_writes())
+    return check.site.error(problem, clues.cause(), fix, details + clues.on_writes())

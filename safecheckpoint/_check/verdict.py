@@ -143,8 +143,8 @@ class Verdict:
             warn_once(check.site, "lossy hooks", message)
         elif not self.samples[0].is_from_accelerator or _asks_for_determinism():
             message = (
-                f"{check.site}: {self._problem()}. That is as small as rounding, but these kernels "
-                "usually repeat their results exactly. If something that it reads has changed, its "
+                f"{check.site}: {self._problem()}. That is as small as rounding, but most kernels "
+                "here repeat their results exactly. If something that it reads has changed, its "
                 f"gradients are slightly wrong.{self.clues.aside()}"
             )
             warn_once(check.site, "rounding", message)

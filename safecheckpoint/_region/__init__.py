@@ -16,8 +16,7 @@ from .. import _report
 from .._base.errors import Obstacle, Site
 from .._call import TOO_MANY_MODULES, Call
 from .._options import Options, require_callable
-from .._state import is_recomputing
-from .._state.walk import TooManyModules
+from .._state import TooManyModules, is_recomputing
 from .._torch.compiler import never_compiled
 from .._torch.modes import active_transform
 from .forward import Region, announce_kept

@@ -19,7 +19,8 @@ from .._base.lessons import Latest
 from .._base.raw import memory_of
 from .._base.tensors import is_lent, safely_readable
 from .._torch.tensors import copy_all, is_shared, set_version, version_of
-from .interface import Attempt, Forward, Replay
+from .forward import Forward
+from .replay import Attempt, Replay
 
 # Where a tensor's values are: its address, its storage's size, its shape and its strides.
 _Place = tuple[int, int, torch.Size, tuple[int, ...]]
@@ -93,6 +94,10 @@ class Copy:
             return view.tobytes() == self.values
         return data.is_cpu and bytes_of(data) == bytes_of(self.values)  # type: ignore[arg-type]
 
+    def has_changed(self) -> bool:
+        """On an accelerator that goes by the version alone."""
+        return not self.is_current() if self.data.is_cpu else self.is_bumped()
+
     def put_back(self, pending: _Pending | None = None) -> None:
         data, view = self.data, self.view
         if self.is_foreign or view is None or _place(data) != self.place:
@@ -146,7 +151,9 @@ class Values:
             self.after = version_of(before.tensor)
         elif (after := before.now()) is not before:
             # Another process may have written it. An operator of ours would have saved it.
-            self.is_written |= not is_shared(before.data) or id(before.tensor) in forward.saved
+            self.is_written |= not is_shared(before.data) or id(before.tensor) in (
+                forward.saved or ()
+            )
             self.after = after
             self.is_written &= after is not None  # Its storage may have been freed.
         return self.is_written
@@ -180,14 +187,11 @@ class Values:
 
     def wanted(self, today: Copy, attempt: Attempt) -> Copy:
         """The values that an attempt is to find."""
-        if attempt.keeps_changes:
-            return today
-        may_be_written = self.is_written or isinstance(self.after, int)
-        if not (may_be_written and attempt.keeps_writes):
-            return self.before
-        if isinstance(self.after, Copy):
-            return self.after
-        return today if self.after == today.version else self.before
+        if isinstance(self.after, int):  # On an accelerator, only today's values may be those.
+            after = today if self.after == today.version else self.before
+        else:
+            after = self.after if self.after and self.is_written else self.before
+        return attempt.wanted(self.before, after, today, self.is_flag)
 
 
 def rewind_values(many: Sequence[Values], replay: Replay) -> None:
@@ -206,7 +210,9 @@ def rewind_values(many: Sequence[Values], replay: Replay) -> None:
         if before.data.is_cpu or before.is_bumped():  # Otherwise it may well be unchanged.
             replay.note(values.name)
             # Code can branch on a larger tensor too, which a site's trial will show.
-            replay.has_flags |= values.is_flag or replay.is_trial
+            replay.has_flags |= replay.is_trial
+            if values.is_flag:
+                replay.rewound_value(before.data)
     replay.undo(functools.partial(put_back_all, restored))
     replay.changed()
     put_back_all(wanted)

@@ -1,31 +1,34 @@
 """Rewinding the entries of one container, one object or one of a module's tables.
 
 A *place* reads and writes such entries through the built-in types' own methods. A subclass may
-forbid writing, or do work on each read, as one does that gathers a sharded parameter; and the
-change is ours, not one that its code should hear of. A list, a deque or a set is a single entry,
-because its items have no lasting keys.
+forbid writing, and the change is ours, not one that its code should hear of. A list, a deque or a
+set is a single entry, because its items have no lasting keys.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
+import sys
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from operator import is_
-from types import MemberDescriptorType
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, cast
 
 from torch import Tensor
 
 from .._base.objects import is_a
+from .._base.parts import COLLECTIONS, MAPPINGS, attributes_of, built_in_base, slots_of
 from .._base.tensors import has_graph
 from .._torch.tensors import version_of
-from .interface import Replay
 from .limits import ATOMS, is_flag, is_small
+from .replay import Attempt, Replay
 
-MAPPINGS = (collections.OrderedDict, dict)
-COLLECTIONS = (list, collections.deque, set)
+# torch's objects (FSDP's state, process groups) and the standard library's (loggers, queues) keep
+# books of their own, which rewinding would corrupt.
+_FOREIGN = {"torch", "safecheckpoint", *sys.stdlib_module_names} - {
+    "abc", "argparse", "builtins", "collections", "contextlib", "types", "typing",
+}  # fmt: skip
 
 MISSING = object()  # the value of an entry that does not exist
 WHOLE = "[...]"  # the key of a list's contents, and of a dict's order
@@ -55,13 +58,13 @@ class Items:
         container = self.container
         if type(container) is dict:
             return _selected(container.copy(), self.selects)
-        base = _base(container)
+        base = built_in_base(container)
         if base in MAPPINGS:
             return _selected(dict(base.items(container)), self.selects)
         return {WHOLE: Contents(base.__iter__(container))}
 
     def write(self, entries: Entries) -> None:
-        container, base = self.container, _base(self.container)
+        container, base = self.container, built_in_base(self.container)
         contents = cast(Contents, entries.get(WHOLE))
         if base is list:
             base.__setitem__(container, slice(None), contents)
@@ -90,17 +93,10 @@ class Attributes:
     selects: Selection = None  # the names to look after
 
     def read(self) -> Entries:
-        kind = type(self.owner)
-        found = self._dict().copy() if kind.__dictoffset__ else {}
-        for name, member in _slots(kind).items():
-            try:
-                found[name] = member.__get__(self.owner)
-            except AttributeError:  # It is not set yet.
-                continue
-        return _selected(found, self.selects)
+        return _selected(attributes_of(self.owner), self.selects)
 
     def write(self, entries: Entries) -> None:
-        slots = _slots(type(self.owner))
+        slots = slots_of(type(self.owner))
         for name in differing_keys(self.read(), entries):
             value = entries.get(name, MISSING)
             if name in slots and value is MISSING:
@@ -120,27 +116,12 @@ def _selected(entries: Entries, selects: Selection) -> Entries:
     return entries if selects is None else {k: v for k, v in entries.items() if selects(k)}
 
 
-def _base(container: object) -> Any:
-    return next(base for base in (*MAPPINGS, *COLLECTIONS) if is_a(container, base))
-
-
-def _slots(kind: type) -> dict[str, MemberDescriptorType]:
-    if not hasattr(kind, "__slots__"):
-        return {}
-    return {
-        name: member
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if is_a(member, MemberDescriptorType)
-    }
-
-
-def length_of(container: object) -> int:
-    """``len``, without asking a subclass."""
-    return (
-        tuple.__len__(container) if is_a(container, tuple) else _base(container).__len__(container)
-    )
+def is_plain(kind: type) -> bool:
+    """Whether all of an object's state is in its attributes, and is the program's own."""
+    if kind.__new__ is not object.__new__ and not issubclass(kind, SimpleNamespace):
+        return False
+    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1])
+    return kind.__module__ != "builtins" and _FOREIGN.isdisjoint(packages)
 
 
 def same_items(first: Collection[object], second: Collection[object]) -> bool:
@@ -194,11 +175,8 @@ def rewind_entries(
     place: Place, today: Entries, then: Entries, written: Written, replay: Replay
 ) -> list[Hashable]:
     """Give a place the entries that the forward saw. Return the keys that had other values."""
-    if replay.attempt.keeps_changes:
-        then = today
-    elif written and replay.attempt.keeps_writes:
-        left = {k: v.find(today.get(k, MISSING), then.get(k, MISSING)) for k, v in written.items()}
-        then = {key: value for key, value in {**then, **left}.items() if value is not MISSING}
+    if replay.attempt.keeps_writes:
+        then = _wanted(then, written, today, replay.attempt)
     keys = differing_keys(today, then)
     # Taking a key out and putting it back also changes the order.
     touched = {*keys, *written, WHOLE} if keys or written else set()
@@ -208,13 +186,24 @@ def rewind_entries(
     )
     if touched:
         replay.changed()
-        replay.has_flags |= any(is_flag(then.get(key)) for key in (*keys, *written))
+        for key in (*keys, *written):
+            replay.rewound_value(then.get(key))
         if WHOLE in today and not written:
             _rewind_queue(place, today, then, replay)
         else:
             replay.undo(functools.partial(_put_back, place, today, touched))
             _put_back(place, then, touched)
     return keys
+
+
+def _wanted(then: Entries, written: Written, today: Entries, attempt: Attempt) -> Entries:
+    wanted = {}
+    for key in {**then, **written, **today}:
+        before, now = then.get(key, MISSING), today.get(key, MISSING)
+        after = written[key].find(now, before) if key in written else before
+        if (value := attempt.wanted(before, after, now, is_flag(before))) is not MISSING:
+            wanted[key] = value
+    return wanted
 
 
 def _rewind_queue(place: Place, today: Entries, then: Entries, replay: Replay) -> None:

@@ -8,6 +8,7 @@ recompute. If one changes, it is put back and the attempt fails. A later attempt
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -15,8 +16,8 @@ from torch import Tensor
 
 from .._base.samples import as_tensor
 from .._base.tensors import is_capturing, readable, safely_readable
-from .interface import Replay
-from .limits import GUARDED_BYTES, size_of
+from .limits import GUARDED_BYTES, MAX_COPY_BYTES, size_of
+from .replay import Replay
 from .watch import Watch
 
 
@@ -31,16 +32,14 @@ class Guard:
         self._weights = sorted((each for each in names if can_wait or each.is_cpu), key=size_of)
         # Each alias stays with the old values if the weight is given other data.
         self._memory = [None if (d := readable(w)) is None else d.data for w in self._weights]
-        # An accelerator has little room to spare. Past that, weights are only sampled, unless the
-        # call is on trial and can afford their way to the CPU.
-        totals = accumulate(0 if each.is_cpu else size_of(each) for each in self._weights)
+        # Copying much for every counter would be slow, and an accelerator has little room to spare.
+        # So past a limit weights are only sampled, unless set-up is likely. They then go to
+        # the CPU.
+        totals = list(accumulate(map(size_of, self._weights)))
+        room = math.inf if replay.has_switches else MAX_COPY_BYTES if replay.is_trial else 0
         fitting = range(sum(total <= GUARDED_BYTES for total in totals))
-        moved = {
-            position
-            for position, weight in enumerate(self._weights)
-            if weight.is_cpu or (replay.is_trial and position not in fitting)
-        }
-        self._whole = moved.union(fitting)
+        self._whole = range(sum(total <= max(room, GUARDED_BYTES) for total in totals))
+        moved = {n for n in self._whole if n not in fitting or self._weights[n].is_cpu}
         self._watch = Watch(self._weights, fitting, moved)
         replay.undo_if_failed(self._put_back)
         replay.after_run(self._object_to_a_write)
@@ -52,16 +51,22 @@ class Guard:
     def _object_to_a_write(self) -> None:
         if not (written := self._written()):
             return
-        weight, self._replay.has_repeated_a_write = self._weights[written[-1]], True
-        fate = "has been put back" if self._whole.issuperset(written) else "was too large to copy"
-        raise self._replay.site.error(
-            f"the recompute wrote to {self._names[weight](weight)}, which {fate}",
-            "the function changes that tensor through .data",
-            "update it outside the region, or make it a buffer of at most 1 MiB",
-        )
+        replay, weight = self._replay, self._weights[written[-1]]
+        problem = f"the recompute wrote to {self._names[weight](weight)} through .data"
+        fix = "update it outside the region, or make it a buffer of at most 1 MiB"
+        replay.has_repeated_a_write = True
+        if written[-1] not in self._whole:
+            raise replay.site.error(
+                problem, "a flag was rewound, and it was too large to copy", fix
+            )
+        if not replay.attempt.keeps_flags:
+            raise replay.site.error(problem, "a flag was rewound (it has been put back)", fix)
+        # No flag is to blame, so torch's checkpoint would repeat it too.
+        self._put_back()
+        replay.warn(f"{problem} again, which has been taken back. To be safe, {fix}")
 
     def _put_back(self) -> None:
-        for position in self._whole.intersection(self._written()):
+        for position in filter(self._whole.__contains__, self._written()):
             data, memory = readable(self._weights[position]), self._memory[position]
             if data is not None and memory is not None and safely_readable(memory) is not None:
                 data.data = memory

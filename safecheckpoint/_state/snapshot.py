@@ -14,10 +14,11 @@ from .._base.errors import Obstacle
 from .._torch.engine import is_multithreading_enabled, set_multithreading_enabled
 from .._torch.modes import unobserved
 from . import locks
+from .forward import Forward
 from .guard import Guard
-from .interface import DATA, Action, Forward, Replay, State
-from .kinds import KINDS
-from .walk import Reach
+from .kinds import KINDS, State
+from .reach import Reach
+from .replay import DATA, Action, Replay
 
 _TRIES_TO_UNDO = 3
 _CAPTURE = [kind.capture for kind in KINDS]
@@ -32,10 +33,7 @@ class Snapshot:
         for capture in _CAPTURE_DATA if only_data else _CAPTURE:
             self._states += capture(reach, forward)
         self._identities = reach.identities
-        # The modules that the call is expected to run.
-        self.modules: Sequence[nn.Module] = ()
-        for found in reach.forests:
-            self.modules = [*self.modules, *found.modules()] if self.modules else found.modules()
+        self.modules: Sequence[nn.Module] = forward.modules
 
     def seal(self, forward: Forward) -> Obstacle | None:
         """Call this unobserved, when the forward has ended. Returns why it cannot be replayed."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.deferred import check_at_end
+from .._base.raw import memory_of
 from .._base.samples import Samples, move_to_cpu
 from .._base.tensors import safely_readable
 from .._torch.tensors import is_shared, version_of
@@ -37,6 +38,9 @@ class Watch:
             if self._forms.setdefault(position, form) != form:
                 continue
             if position in self._moved or position in self._copied:
+                if samples is self.after and _is_still(self.before, position, data):
+                    samples.on_cpu[position] = self.before.on_cpu[position]  # No second copy.
+                    continue
                 samples.take_whole(position, data.data, position in self._moved)
             else:
                 samples.take([(position, data.data)])
@@ -58,6 +62,11 @@ class Watch:
     def report_after_backward(self, report: Callable[[list[int]], None]) -> None:
         """The same with no wait of its own: the running backward's one transfer brings them."""
         check_at_end((self.before, self.after), lambda: report(self.changed()))
+
+
+def _is_still(before: Samples, position: int, data: Tensor) -> bool:
+    sample, memory = before.on_cpu.get(position), memory_of(data.data)
+    return sample is not None and memory is not None and sample[1].startswith(memory)
 
 
 def _have_equal_batches(first: Samples, second: Samples) -> bool:

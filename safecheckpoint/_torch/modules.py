@@ -9,9 +9,11 @@ from typing import Any
 from torch import nn
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
-MODULE_KEYS = {"training", "_parameters", "_buffers", "_modules"}  # those that are not hooks
+TABLE_KEYS = frozenset({"_parameters", "_buffers", "_modules"})
+HOOK_KEYS = MODULE_INTERNALS - TABLE_KEYS - {"training"}
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
 children_of = attrgetter("_modules")
+parameters_of, buffers_of = attrgetter("_parameters"), attrgetter("_buffers")
 forward_pre_hooks = attrgetter("_forward_pre_hooks")
 forward_hooks = attrgetter("_forward_hooks")
 _cleanup_hooks = attrgetter("_forward_hooks_always_called")

@@ -27,7 +27,11 @@ def test_a_dict_in_the_closure_is_named():
         lambda: settings["optimiser"].update(gain=2.0),
     )
     assert "the dict 'settings' in its closure changed" in message
-    assert "steady" not in message and "guess" not in message and "as an argument" in message
+    assert (
+        "steady" not in message
+        and message.index("settings") < message.index("may read")
+        and "as an argument" in message
+    )
 
 
 def test_an_object_in_the_closure_is_named_only_for_what_the_code_reads():

@@ -10,8 +10,8 @@ from torch import nn
 
 from safecheckpoint import CheckpointError, CheckpointWarning, budget, checkpoint
 from safecheckpoint._state import limits
+from safecheckpoint._state.blocks import model
 from safecheckpoint._state.limits import COPIED_BYTES, MAX_ITEMS
-from safecheckpoint._state.walk import forest
 
 
 def test_an_input_changed_in_place():
@@ -127,7 +127,7 @@ def test_a_list_too_long_to_copy():
 
 
 def test_too_many_modules(monkeypatch):
-    monkeypatch.setattr(forest, "MAX_MODULES", 3)
+    monkeypatch.setattr(model, "MAX_MODULES", 3)
 
     def program(ckpt):
         net = mlp()

@@ -26,8 +26,10 @@ from ..._torch.settings import (
     process_settings,
     thread_settings,
 )
-from ..interface import Forward, Replay, State
-from ..walk import Reach
+from ..forward import Forward
+from ..reach import Reach
+from ..replay import Replay
+from .kind import State
 
 _call = getattr(operator, "call", lambda function: function())  # It is new in Python 3.11.
 _SETTINGS = "the process's settings"

@@ -5,7 +5,6 @@ A large one is only sampled, and a region that is seen to write it keeps its act
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,9 +13,12 @@ from typing import Any
 from ..._base.elements import SAMPLE_SIZE
 from ..._base.errors import Obstacle
 from ..._base.sizes import format_size
-from ..interface import Forward, Replay, State
+from ..change import UNWRITTEN, Change, Place
+from ..forward import Forward
 from ..limits import COPIED_BYTES
-from ..walk import Reach, Role
+from ..reach import Reach, Role
+from ..replay import Replay
+from .kind import State
 
 
 @dataclass(eq=False)
@@ -26,7 +28,7 @@ class Arrays(State):
     array: Any
     name: str  # for the report
     before: bytes  # its contents before the forward
-    after: bytes | None = None  # and after it, if those differ
+    after: object = UNWRITTEN  # and after it, if those differ
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -54,18 +56,9 @@ class Arrays(State):
         return None
 
     def rewind(self, replay: Replay) -> None:
-        if self.array.nbytes > COPIED_BYTES:  # The forward has not ended yet.
-            return
-        today = self.array.tobytes()
-        if self.after is None and today == self.before:
-            put_back = functools.partial(self._write, today)
-            replay.watch(lambda: self.array.tobytes() != today, put_back)
-            return
-        replay.undo(functools.partial(self._write, today))
-        replay.changed(self.name)
-        replay.has_flags = True
-        if not replay.attempt.keeps_changes:
-            self._write(self.after if self.after and replay.attempt.keeps_writes else self.before)
+        if self.array.nbytes <= COPIED_BYTES:
+            place = Place(self.array.tobytes, self._write)
+            Change(self.name, place, self.before, self.after).rewind(replay)
 
     def _write(self, contents: bytes) -> None:
         array = self.array

@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._base.errors import Obstacle
+from ..._base.parts import length_of
 from ..._torch.tensors import version_of
-from ..entries import Items, length_of, written_entries
-from ..interface import Forward, State
-from ..limits import MAX_ITEMS, MAX_OWNED_TENSORS
-from ..walk import Reach
-from ..walk.opaque import Opaque
-from ..walk.reach import FoundEntries
+from ..entries import Items, written_entries
+from ..forward import Forward
+from ..limits import MAX_FOLLOWED, MAX_ITEMS
+from ..reach import Reach
+from ..reach.found import FoundEntries
+from ..reach.opaque import Opaque
+from .kind import State
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ class Containers(State):
                 )
         if sum(map(version_of, self.data)) != self.versions:
             return Obstacle(
-                f"it changed a tensor in place, in a container of over {MAX_OWNED_TENSORS} items",
+                f"it changed a tensor in place, in a container of over {MAX_FOLLOWED} items",
                 "hold that tensor by itself, or update it outside the region",
                 can_repeat=True,
             )

@@ -15,9 +15,11 @@ from typing import Any
 
 from ..._base.objects import is_a
 from ..entries import MISSING
-from ..interface import Forward, Replay, State
+from ..forward import Forward
 from ..limits import ATOMS
-from ..walk import Reach
+from ..reach import Reach
+from ..replay import Replay
+from .kind import State
 
 
 def _is_immutable(value: Any, level: int = 0) -> bool:

@@ -17,9 +17,10 @@ from torch import Tensor
 from ..._base.errors import BACKWARD_INSIDE, Obstacle
 from ..._base.tensors import has_graph
 from ..._torch.tensors import version_of
-from ..interface import Forward, State
+from ..forward import Forward
 from ..locks import has_other_forwards
-from ..walk import Reach
+from ..reach import Reach
+from .kind import State
 
 _gradient = attrgetter("grad")
 
@@ -39,8 +40,9 @@ class Gradients(State):
             for found in reach.tensors.values()
             if found.tensor.requires_grad and not has_graph(found.tensor)
         ]
-        for found in reach.forests:
-            leaves += found.parameters()
+        for visit in reach.visits:
+            for seen in visit.blocks.values():
+                leaves += seen.reading.parameters
         gradients = list(map(_gradient, leaves))
         has_any = any(map(is_not, gradients, repeat(None)))
         return (cls(leaves, gradients, _versions(gradients) if has_any else ()),) if leaves else ()

@@ -10,18 +10,18 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._torch.modules import hook_tables
 from ..._torch.tensors import tensor_hook_tables
-from ..interface import Forward, Replay, State
-from ..walk import Reach
-from ..walk.forest import Forest
-from ..walk.tree import Tree
+from ..forward import Forward
+from ..reach import Reach
+from ..replay import Replay
+from .kind import State
 
 _Table = dict[int, object]  # hooks by their ids, which only ever grow
 
@@ -31,30 +31,29 @@ class Hooks(State):
     is_data = False
 
     first_id: int  # the id that the forward's first hook gets
+    modules: Sequence[nn.Module]
     reach: Reach | None  # until the forward ends
-    trees: Sequence[Tree] = ()  # then, those that the forward used
-    tensors: Sequence[weakref.ref[Tensor]] = ()  # and the differentiable ones outside them
+    tensors: Sequence[weakref.ref[Tensor]] = ()  # then, the differentiable ones in it
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        return (cls(RemovableHandle.next_id, reach),)
+        return (cls(RemovableHandle.next_id, forward.modules, reach),)
 
     def seal(self, forward: Forward) -> None:
         self.is_needed = RemovableHandle.next_id != self.first_id
         if self.is_needed:
-            self._look_in(forward.used_trees)
+            self._find_tensors()
         self.reach = None
 
-    def _look_in(self, numbers: Callable[[Forest], Iterable[int]]) -> None:
-        assert self.reach is not None
-        forests = [found.forest for found in self.reach.forests]
-        self.trees = [forest.trees[number] for forest in forests for number in numbers(forest)]
-        tensors = [found.tensor for found in self.reach.tensors.values()]
-        self.tensors = [weakref.ref(tensor) for tensor in tensors if tensor.requires_grad]
+    def _find_tensors(self) -> None:
+        if self.reach is not None:
+            tensors = [found.tensor for found in self.reach.tensors.values()]
+            self.tensors = [
+                weakref.ref(t) for t in (*tensors, *self.reach.parameters()) if t.requires_grad
+            ]
 
     def rewind(self, replay: Replay) -> None:
-        if self.reach is not None:
-            self._look_in(lambda forest: range(len(forest.trees)))
+        self._find_tensors()
         today = [(table, len(table)) for table in self._tables()]
         replay.undo(functools.partial(self._remove_new, RemovableHandle.next_id, today))
         # Stopping between a removal and the registration that follows it would lose the hook.
@@ -62,15 +61,9 @@ class Hooks(State):
 
     def _tables(self) -> list[_Table]:
         """The tables that hold any hook."""
-        trees = self.trees
         tensors = [tensor for reference in self.tensors if (tensor := reference()) is not None]
-        tensors += [parameter for tree in trees for parameter in tree.parameters]
         tables = [table for tensor in tensors for table in tensor_hook_tables(tensor) if table]
-        for tree in trees:
-            tables += [
-                table for module, _ in tree.members for table in hook_tables(module) if table
-            ]
-        return tables
+        return tables + [table for module in self.modules for table in hook_tables(module) if table]
 
     def _remove_new(self, first_id: int, today: list[tuple[_Table, int]]) -> None:
         if RemovableHandle.next_id == first_id:

@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..interface import Forward, State
+from ..forward import Forward
 from ..limits import is_small
+from ..reach import Reach, Role
+from ..reach.found import FoundTensor
 from ..spy import Spy
-from ..walk import Reach, Role
-from ..walk.reach import FoundTensor
+from .kind import State
 
 
 @dataclass(eq=False)

@@ -6,16 +6,16 @@ would draw other masks, so the region keeps its activations.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
 from ..._base.errors import Obstacle
 from ..._torch.devices import rnn_dropout_is_hidden
-from ..interface import Forward, State
-from ..walk import Reach
-from ..walk.forest import Forest
+from ..forward import Forward
+from ..reach import Reach
+from .kind import State
 
 
 @dataclass(eq=False)
@@ -23,26 +23,26 @@ class HiddenDropout(State):
     is_data = False
     is_needed = False
 
-    forests: Sequence[Forest]  # those that have a recurrent layer
-
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        if forward.accelerator is None:
-            return ()
-        forests = [found.forest for found in reach.forests]
-        forests = [f for f in forests if any(issubclass(kind, nn.RNNBase) for kind in f.classes)]
-        return (cls(forests),) if forests else ()
+        has_any = forward.accelerator and any(visit.model.has_rnn for visit in reach.visits)
+        return (cls(),) if has_any else ()
 
     def seal(self, forward: Forward) -> Obstacle | None:
-        trees = [forest.trees[n] for forest in self.forests for n in forward.used_trees(forest)]
-        for module in (module for tree in trees for module, _ in tree.members):
-            is_used = isinstance(module, nn.RNNBase) and any(
-                id(weight) in forward.used() for weight in module.parameters()
-            )
-            if is_used and rnn_dropout_is_hidden(module):  # type: ignore[arg-type]
+        for module in forward.modules:
+            if (
+                isinstance(module, nn.RNNBase)
+                and rnn_dropout_is_hidden(module)
+                and _is_used(module, forward)
+            ):
                 return Obstacle(
                     f"cuDNN draws the dropout of its {type(module).__name__} from a random state "
                     "that cannot be rewound",
                     "use single layers with nn.Dropout between them, or set dropout=0",
                 )
         return None
+
+
+def _is_used(module: nn.Module, forward: Forward) -> bool:
+    used = forward.weights_used()
+    return used is None or any(id(weight) in used for weight in module.parameters())

@@ -23,14 +23,15 @@ from ..._base.errors import Obstacle, Site, warn_once
 from ..._base.tensors import is_capturing
 from ..._torch.devices import accelerator_module, accelerator_type
 from .. import exempt
+from ..forward import Forward
 from ..generators import CPU_STREAM, GLOBAL_STREAMS, TORCH, Stream, same_state, stream_of
-from ..interface import Forward, Replay, State
 from ..locks import has_other_forwards
+from ..names import is_torchs, uses_of
+from ..reach import Reach
+from ..reach.found import Variable
+from ..replay import Replay
 from ..threads import Clocks, have_others_run, other_clocks
-from ..walk import Reach
-from ..walk.names import uses_of
-from ..walk.reach import Variable
-from ..walk.tree import is_torchs
+from .kind import State
 
 _CALLS_FOLLOWED = 3  # in the search for code that draws
 _STATE_UNKNOWN = Obstacle(
@@ -170,7 +171,7 @@ def _is_started(module: ModuleType) -> bool:
 def _device_streams(reach: Reach, module: ModuleType) -> list[Stream]:
     kind = str(accelerator_type())
     devices = {found.tensor.device for found in reach.tensors.values()}
-    devices.update(device for found in reach.forests for device in found.forest.devices)
+    devices.update(*(visit.devices() for visit in reach.visits))
     current = module.current_device() if hasattr(module, "current_device") else 0
     devices.add(torch.device(kind, current))
     return [

@@ -22,11 +22,13 @@ from ..._base.tensors import has_graph, is_freed, readable, version_counter_of
 from ..._torch.tensors import is_parameter, set_version, version_of
 from .. import limits
 from ..copies import Copy, Values, rewind_values, watch_values
-from ..interface import Action, Forward, Replay, State
+from ..forward import Forward
+from ..reach import Reach, Role
+from ..reach.found import NAMED, OWNED, PASSED, POSITIONAL, FoundTensor
+from ..reach.frozen import FrozenTensor, thaw
+from ..replay import Action, Replay
 from ..spy import Spy
-from ..walk import Reach, Role
-from ..walk.frozen import FrozenTensor, thaw
-from ..walk.reach import NAMED, OWNED, PASSED, POSITIONAL, FoundTensor
+from .kind import State
 
 
 @dataclass(eq=False)
@@ -149,18 +151,22 @@ class Tensors(State):
         was_read = functools.partial(spy.may_have_read, id(tensor))
         replay.run_inside(functools.partial(_run_under, spy))
         replay.blame(f"{name} was changed in place after the forward", was_read)
-        if self.role is PASSED:
-            replay.after_run(functools.partial(_refuse_if, was_read, replay.site, name))
+        replay.after_run(functools.partial(self._if_read, was_read, name, replay))
+
+    def _if_read(self, was_read: Callable[[], bool], name: str, replay: Replay) -> None:
+        if was_read() and self.role is PASSED:
+            raise _argument_error(replay.site, name)
+        if was_read():
+            replay.warn(
+                f"{name} was changed in place after the forward, and the recompute has read it. "
+                "The samples of the two passes agree, but they can miss a few elements, so its "
+                "gradients may be wrong. Make that change after the backward"
+            )
 
 
 def _run_under(spy: Spy, run: Action) -> None:
     with spy:
         run()
-
-
-def _refuse_if(was_read: Callable[[], bool], site: Site, name: str) -> None:
-    if was_read():
-        raise _argument_error(site, name)
 
 
 def _is_offloaded(tensor: Tensor) -> bool:
@@ -172,7 +178,7 @@ def _is_offloaded(tensor: Tensor) -> bool:
 def _is_always_copied(found: FoundTensor, memory: SiteMemory) -> bool:
     if found.is_owned and limits.is_small(found.tensor):
         return True
-    if found.is_in_focus and limits.size_of(found.tensor) <= limits.COPIED_BYTES:
+    if found.is_in_module and limits.size_of(found.tensor) <= limits.COPIED_BYTES:
         return True
     # Another stream may be reading an argument, so that is put back only if it was written.
     is_written = memory.is_written.get(found.name, False)

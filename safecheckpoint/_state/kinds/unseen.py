@@ -15,10 +15,12 @@ from ..._base.errors import Obstacle, Site, warn_once
 from ..._base.site_memory import SiteMemory
 from ..._base.tensors import is_capturing
 from ..._torch.engine import current_backward_id
-from ..interface import Forward, Replay, State
+from ..forward import Forward
 from ..limits import MAX_WATCHED, size_of
-from ..walk import Reach
+from ..reach import Reach
+from ..replay import Replay
 from ..watch import Watch
+from .kind import State
 
 
 @dataclass(eq=False)

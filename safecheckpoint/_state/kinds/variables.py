@@ -9,20 +9,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass
-from types import CellType
 
 from torch import Tensor
 
 from ..._base.objects import is_a
+from ..._base.parts import length_of
 from ..._base.tensors import has_graph, owner_of, tensors_in
 from ..._torch.engine import sequence_number
-from ..entries import MISSING, length_of
-from ..interface import Forward, Replay, State
-from ..limits import ATOMS
-from ..walk import Reach
-from ..walk.frozen import FrozenTensor, thaw
-from ..walk.opaque import Opaque, holds_graph
-from ..walk.reach import Variable
+from ..forward import Forward
+from ..limits import ATOMS, is_flag
+from ..reach import Reach
+from ..reach.found import Variable
+from ..reach.frozen import FrozenTensor, thaw
+from ..reach.opaque import Opaque, holds_graph
+from ..replay import Replay
+from .kind import State
 
 _LONGEST_SEARCH = 64  # items of a list or a dict
 
@@ -60,14 +61,13 @@ class Variables(State):
             today = variable.read()
             if today is frozen or today is (then := thaw(frozen, today, replay, variable.name)):
                 continue
-            if type(then) in ATOMS:  # It is a flag, and not a layer or an activation.
-                replay.has_flags = True
-                if replay.attempt.keeps_changes:
-                    continue
-            replay.undo(functools.partial(_write, variable, today))
-            kind = "closure variable" if is_a(variable.home, CellType) else "global"
+            if type(then) in ATOMS:  # It may be a flag, unlike a layer or an activation.
+                replay.rewound_value(then)
+                then = replay.attempt.wanted(then, then, today, is_flag(then))
+            replay.undo(functools.partial(variable.write, today))
+            kind = "global" if variable.is_global else "closure variable"
             replay.occupy(_key(variable), f"{kind} {variable.name!r}")
-            _write(variable, then)
+            variable.write(then)
 
 
 def _without_graph(value: object) -> object:
@@ -90,16 +90,3 @@ def _collects(container: Sized, length: int, forward: Forward) -> bool:
         return length_of(container) != length
     nodes = (owner_of(tensor).grad_fn for tensor in tensors_in(container))
     return any(node is not None and sequence_number(node) >= forward.first_node for node in nodes)
-
-
-def _write(variable: Variable, value: object) -> None:
-    name, home = variable.name, variable.home
-    if is_a(home, CellType):
-        if value is MISSING:
-            del home.cell_contents
-        else:
-            home.cell_contents = value
-    elif value is MISSING:
-        home.pop(name, None)
-    else:
-        home[name] = value

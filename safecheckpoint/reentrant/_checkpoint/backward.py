@@ -21,7 +21,7 @@ from ..._base.tensors import has_graph, owner_of, tensors_in
 from ..._call import Call, Rerun, recompute_checked
 from ..._check.messages import mismatch_error
 from ..._saved.slot import Metadata, describe, metadata_of
-from ..._state.walk.frozen import thaw
+from ..._state.reach.frozen import thaw
 from ..._torch.engine import LeafNode, leaf_tensor, next_sequence_number, sequence_number
 from ..._torch.modes import unobserved
 from ..._torch.tensors import base_of, is_parameter, tensor_hooks, version_of

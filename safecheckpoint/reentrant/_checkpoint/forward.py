@@ -20,7 +20,7 @@ from ..._call import TOO_MANY_MODULES, Call
 from ..._check.choose import Choice
 from ..._options import Options
 from ..._saved.slot import metadata_of
-from ..._state.walk import Reach, TooManyModules
+from ..._state import Reach, TooManyModules
 from ..._torch.engine import next_sequence_number
 from ..._torch.modes import unobserved
 from ..._torch.tensors import is_parameter, revived, version_of
@@ -76,8 +76,9 @@ def run_without_graph(
 def _constants(reach: Reach) -> list[tuple[Tensor, str]]:
     """The tensors in reach that need no gradient, with their names."""
     found = [(f.tensor, f.name) for f in reach.tensors.values() if not f.tensor.requires_grad]
-    trees = [tree for each in reach.forests for tree in each.forest.trees]
-    return found + [(tensor, name) for tree in trees for tensor, _, name in tree.buffers]
+    for reading in (reading for visit in reach.visits for reading in visit.readings()):
+        found += zip(reading.weights(), reading.block.buffer_names, strict=False)
+    return found
 
 
 def _obstacle_in(reads: Reads, constants: list[tuple[Tensor, str]]) -> Obstacle | None:
@@ -132,7 +133,7 @@ def _find_sources(
         and not is_made_since(tensor.grad_fn, first_node)
     }
     parameters = [found.tensor for found in reach.tensors.values() if is_parameter(found.tensor)]
-    parameters += [parameter for found in reach.forests for parameter in found.forest.parameters]
+    parameters += reach.parameters()
     parameters = [parameter for parameter in parameters if parameter.requires_grad]
     # TorchScript and compiled code read their parameters unseen.
     was_blind = reads.met_unknown or not all(map(reads.is_known, outputs))

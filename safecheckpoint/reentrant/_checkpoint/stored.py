@@ -15,11 +15,10 @@ from types import FunctionType, MethodType
 from torch import Tensor, nn
 
 from ..._base.objects import is_a
-from ..._state.entries import Attributes
+from ..._base.parts import parts
+from ..._state.entries import is_plain
 from ..._state.limits import ATOMS, MAX_NESTING, MAX_VALUES
-from ..._state.walk.names import uses_of
-from ..._state.walk.search import is_plain
-from ..._state.walk.tree import is_torchs
+from ..._state.names import is_torchs, uses_of
 from ..._torch.modules import MODULE_INTERNALS, forward_hooks, forward_pre_hooks, module_tables
 
 _NEWEST_ITEMS = 256  # of a long list
@@ -48,39 +47,37 @@ def _parts(value: object) -> Iterable[tuple[Hashable, object]]:
         return _parts_of_module(value)
     if is_a(value, (tuple, list, collections.deque)):
         return zip(range(-1, -_NEWEST_ITEMS, -1), reversed(value), strict=False)
-    if is_a(value, dict):
-        return list(dict.items(value))
     if is_a(value, FunctionType):
         return _parts_of_function(value)
     if is_a(value, MethodType):
         return [("__self__", value.__self__), ("__func__", value.__func__)]
     if is_a(value, functools.partial):
         return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
-    return Attributes(value).read().items() if is_plain(type(value)) else ()
+    return list(parts(value)) if is_a(value, dict) or is_plain(type(value)) else ()
 
 
 def _parts_of_module(module: nn.Module) -> Iterable[tuple[Hashable, object]]:
     attributes, _, buffers, children = module_tables(module)
-    parts = [(key, attributes[key]) for key in sorted(attributes.keys() - MODULE_INTERNALS)]
+    found = [(key, attributes[key]) for key in sorted(attributes.keys() - MODULE_INTERNALS)]
     for table in (buffers, children, forward_pre_hooks(module), forward_hooks(module)):
         if table:
-            parts += table.items()
-    return [*parts, ("the code of forward", getattr(type(module), "forward", None))]
+            found += table.items()
+    return [*found, ("the code of forward", getattr(type(module), "forward", None))]
 
 
 def _parts_of_function(function: FunctionType) -> Iterable[tuple[Hashable, object]]:
-    parts: list[tuple[Hashable, object]] = []
+    found: list[tuple[Hashable, object]] = []
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
-            parts.append((name, cell.cell_contents))
+            found.append((name, cell.cell_contents))
         except ValueError:  # It is not assigned yet.
             continue
     if is_torchs(function):
-        return parts
+        return found
     namespace, uses = function.__globals__, uses_of(function.__code__)
     for name in (*uses.globals, *sorted(uses.assigned)):
         value = namespace.get(name)
         # Following imported functions would lead through whole libraries.
         if not is_a(value, FunctionType) or value.__globals__ is namespace:
-            parts.append((name, value))
-    return [*parts, *enumerate(function.__defaults__ or ())]
+            found.append((name, value))
+    return [*found, *enumerate(function.__defaults__ or ())]

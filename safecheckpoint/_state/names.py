@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..._torch.modules import MODULE_INTERNALS
+from .._torch.modules import MODULE_INTERNALS
 
 # Some of an object's attributes, or None for all of them.
 Names = frozenset[str] | None
@@ -38,6 +38,10 @@ class Uses(NamedTuple):
     assigned: frozenset[str]  # the globals and the closure variables that it assigns
     attributes: dict[str, Names]  # what it takes from each variable
     names: frozenset[str]  # every global and attribute that it mentions
+
+
+def is_torchs(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).partition(".")[0] == "torch"
 
 
 def union(first: Names, second: Names) -> Names:

@@ -10,31 +10,25 @@ import functools
 import sys
 from collections.abc import Iterable, Sequence, Sized
 from itertools import repeat
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import cast
 
 from torch import Tensor, nn
 
-from ..._base.objects import is_a
+from ..._base.parts import CONTAINERS, length_of, parts
 from .. import exempt, limits
-from ..entries import COLLECTIONS, MAPPINGS, WHOLE, Attributes, Contents, Items, length_of
+from ..blocks.block import Member
+from ..entries import Attributes, is_plain
+from ..exempt import selection
 from ..limits import ATOMS
-from .forest import Roots
-from .names import NOTHING, Names, follow, taken_from_self, union, uses_of
-from .reach import (
+from ..names import NOTHING, Names, follow, is_torchs, taken_from_self, union, uses_of
+from .found import (
     NAMED,
     FoundTensor,
     Role,
     Variable,
 )
-from .tree import is_torchs, selection
 
-CONTAINERS = (*MAPPINGS, *COLLECTIONS)
-# torch's objects (FSDP's state, process groups) and the standard library's (loggers, queues) keep
-# books of their own, which rewinding would corrupt.
-_FOREIGN = {"torch", "safecheckpoint", *sys.stdlib_module_names} - {
-    "abc", "argparse", "builtins", "collections", "contextlib", "types", "typing",
-}  # fmt: skip
 _PACKAGE = __name__.partition(".")[0]
 _MANY_MODULES = 8  # in one container
 
@@ -50,18 +44,18 @@ class Searcher:
         self.frozen: dict[int, object] = {}
         self.searched: dict[int, Names] = {}
         # The modules that have yet to be recorded: single ones, and long lists of them.
-        self.roots: Roots = {}
-        self.groups: list[Roots] = []
+        self.roots: dict[int, Member] = {}  # by id
+        self.groups: list[list[Member]] = []
         self.room = limits.MAX_VALUES  # for more items and attributes
 
-    def take_modules(self, values: Sequence[object]) -> bool:
+    def take_modules(self, values: Sequence[object], kinds: set[type]) -> bool:
         """Return whether the values are a long list of modules, which need no visit each."""
         if len(values) <= _MANY_MODULES or exempt.whole:
             return False
-        if not all(issubclass(kind, nn.Module) for kind in set(map(type, values))):
+        if not all(issubclass(kind, nn.Module) for kind in kinds):
             return False
-        members = zip(cast("Sequence[nn.Module]", values), repeat(None))
-        self.groups.append(dict(zip(map(id, values), members, strict=False)))
+        modules = cast("Sequence[nn.Module]", values)
+        self.groups.append(list(zip(modules, repeat(None))))
         return True
 
     def fits(self, container: Sized) -> bool:
@@ -110,10 +104,7 @@ class Searcher:
             children = (partial.func, *partial.args, *partial.keywords.values())
         elif issubclass(kind, (tuple, *CONTAINERS)):
             if self.fits(cast(Sized, value)):
-                items = list(items_of(value))
-                passed = passed_over(items, limits.MAX_NAMED_TENSORS)
-                if not self.take_modules(items):
-                    children = [item for item in items if type(item) not in passed]
+                children = self.followed_in(value)
         elif objects and is_plain(kind):
             if names is not None:
                 self.searched[key] = names
@@ -124,6 +115,15 @@ class Searcher:
             self.others.append((value, name, NAMED))
         for child in children:
             self.search(child, name, objects, level + 1)
+
+    def followed_in(self, container: object) -> Iterable[object]:
+        selects = selection(container, None)
+        items = [item for key, item in parts(container) if selects is None or selects(key)]
+        if self.take_modules(items, set(map(type, items))) or len(items) > limits.MAX_FOLLOWED:
+            return ()
+        is_log = len(items) > limits.MAX_NAMED_TENSORS
+        passed = ATOMS | {Tensor, nn.Parameter} if is_log else ATOMS
+        return [item for item in items if type(item) not in passed]
 
     def search_function(self, function: FunctionType, objects: int, level: int) -> None:
         namespace, code = function.__globals__, function.__code__
@@ -158,23 +158,3 @@ class Searcher:
                 self.search(value, name, objects, level, names)
             elif hasattr(value, "__wrapped__"):
                 self.search(value, name, 0, level)
-
-
-def items_of(container: object) -> Iterable[object]:
-    if is_a(container, tuple):
-        return tuple.__iter__(container)
-    entries = Items(container, selection(container, None)).read()
-    return contents if type(contents := entries.get(WHOLE)) is Contents else entries.values()
-
-
-def passed_over(values: list[object], most_tensors: int) -> frozenset[type]:
-    """The types among some values that the walk need not visit."""
-    return ATOMS if len(values) <= most_tensors else ATOMS | {Tensor, nn.Parameter}
-
-
-def is_plain(kind: type) -> bool:
-    """Whether all of an object's state is in its attributes, and is the program's own."""
-    if kind.__new__ is not object.__new__ and not issubclass(kind, SimpleNamespace):
-        return False
-    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__[:-1])
-    return kind.__module__ != "builtins" and _FOREIGN.isdisjoint(packages)

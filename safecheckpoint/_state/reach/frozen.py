@@ -20,11 +20,10 @@ import torch
 from torch import Tensor
 
 from ..._base.objects import is_a
+from ..._base.parts import COLLECTIONS, MAPPINGS
 from ..._base.tensors import has_graph, readable
 from ..._torch.tensors import is_wrapper
 from ..entries import (
-    COLLECTIONS,
-    MAPPINGS,
     MISSING,
     WHOLE,
     Attributes,
@@ -36,10 +35,13 @@ from ..entries import (
     rewind_entries,
     same_items,
 )
-from ..interface import Replay
+from ..replay import Replay
 
 # Nothing is lost by making one of these anew, so they need no handle on their original.
 _REBUILT = frozenset({*MAPPINGS, *COLLECTIONS, collections.defaultdict})
+_PLAIN_BASES = object, dict, collections.OrderedDict, list, set, SimpleNamespace
+# These bits of a class's flags tell one that a ``class`` statement has made.
+_IS_ON_HEAP, _IS_IMMUTABLE = 1 << 9, 1 << 8
 
 
 class Frozen:
@@ -242,7 +244,12 @@ class FrozenObject(Frozen):
 
 def blank_maker(kind: type) -> Callable[[], object] | None:
     """A way to make an empty instance of a class, if items and attributes are all that it has."""
-    if hasattr(kind, "__del__") or issubclass(kind, (collections.defaultdict, collections.deque)):
+    if hasattr(kind, "__del__") or not all(map(_has_no_hidden_fields, kind.__mro__)):
         return None
-    is_usual = kind.__new__ in [base.__new__ for base in (object, dict, list, set, SimpleNamespace)]
+    is_usual = any(kind.__new__ is base.__new__ for base in _PLAIN_BASES)
     return functools.partial(kind.__new__, kind) if is_usual else None
+
+
+def _has_no_hidden_fields(kind: type) -> bool:
+    """Any other class that is written in C has state that we cannot see."""
+    return kind in _PLAIN_BASES or kind.__flags__ & (_IS_ON_HEAP | _IS_IMMUTABLE) == _IS_ON_HEAP

@@ -16,10 +16,10 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from torch import Tensor, nn
 
 from ..._base.objects import is_a, referents
-from ..._base.tensors import has_graph
+from ..._base.tensors import is_computed
 from ..entries import MISSING, Attributes
-from ..interface import Replay
 from ..limits import MAX_NESTING
+from ..replay import Replay
 from .frozen import Frozen, FrozenTensor, blank_maker
 
 
@@ -32,24 +32,24 @@ class Opaque(Frozen):
         """Call this when the forward has ended, as that may have given the object its graph."""
         if not holds_graph(value := self.value):
             return
-        if type(value).__weakrefoffset__:
-            self.original = weakref.ref(value)
         copy = _detached(value, MAX_NESTING, {})
-        self.value = MISSING if holds_graph(copy) else copy
+        if type(value).__weakrefoffset__:
+            self.original, self.value = weakref.ref(value), MISSING
+        if not holds_graph(copy):
+            self.value = copy
 
     def thaw(self, current: object, replay: Replay, name: str) -> object:
         if self.original is not None and (original := self.original()) is not None:
             return original
         if self.value is not MISSING:
             return self.value
-        if self.original is not None:
-            replay.blame(f"the value that {name} had before the forward is no longer held")
-        return current
+        replay.suspect(lambda: [f"{name}, whose old value could not be copied,"])
+        return None if current is MISSING else current
 
 
 def holds_graph(value: object) -> bool:
-    held = referents(value, (Tensor, nn.Module))
-    return any(is_a(each, Tensor) and has_graph(each) for each in held)
+    """A large object, such as a trainer, is no one step's result, and counts as holding none."""
+    return any(map(is_computed, referents(value, (Tensor, nn.Module))))
 
 
 def _detached(value: object, levels: int, copies: dict[int, object]) -> object:
@@ -63,7 +63,9 @@ def _detached(value: object, levels: int, copies: dict[int, object]) -> object:
 
 def _copy(value: object, detach: Callable[[object], object]) -> object:
     if is_a(value, Tensor):
-        return FrozenTensor.of(value, value.detach).stand_in(value)
+        frozen = FrozenTensor.of(value, value.detach)
+        frozen.is_leaf = True
+        return frozen.stand_in(value)
     if type(value) is dict:
         return {key: detach(item) for key, item in value.items()}
     if type(value) is list or type(value) is tuple:

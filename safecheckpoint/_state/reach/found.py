@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence, Sized
-from collections.abc import Set as AbstractSet
+from collections import ChainMap
+from collections.abc import Callable, Container, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._base.tensors import has_graph
+from ..blocks.visit import Visit
+from ..digest import has_contents
 from ..entries import MISSING, Entries
-from .focus import Focus
-from .forest import Forest
+from ..names import Names
 from .frozen import FrozenCall, FrozenEntries, FrozenTensor
-from .names import Names
 from .opaque import Opaque
-from .tree import Tree
 
 
 class Role(enum.Enum):
@@ -36,14 +35,14 @@ POSITIONAL, PASSED, OWNED, NAMED = Role
 
 @dataclass(eq=False, slots=True)
 class FoundTensor:
-    """A tensor that is not in a forest's flat record."""
+    """A tensor that is not in a block's reading."""
 
     tensor: Tensor
     name: str  # for messages
     role: Role  # the first in which it was found
     frozen: FrozenTensor | None = None  # its frozen form, if it is not held as it is
     is_owned: bool = False  # whether it is an attribute, perhaps as well as an argument
-    is_in_focus: bool = False  # whether it belongs to a module that the call is expected to use
+    is_in_module: bool = False  # whether it belongs to a module that the call is expected to use
     is_named: bool = False  # whether a closure or a global has it, perhaps as well
 
     @property
@@ -54,30 +53,6 @@ class FoundTensor:
     def is_replaced(self) -> bool:
         """Whether the recompute gets a new tensor in place of this argument."""
         return self.frozen is not None and self.frozen.original is None
-
-
-class FoundForest(NamedTuple):
-    forest: Forest
-    focus: Focus  # the trees that the call is expected to use
-    live: dict[int, list[object]]  # the deep values of each tree that has any, by its number
-    frozen: dict[int, list[object]]  # the same, frozen
-
-    def trees(self) -> Sequence[Tree]:
-        """The trees in focus."""
-        trees, numbers = self.forest.trees, self.focus.trees
-        return trees if numbers is None else [trees[number] for number in numbers]
-
-    def parameters(self) -> Sequence[Tensor]:
-        """The parameters in focus."""
-        if self.focus.trees is None:
-            return self.forest.parameters
-        return [parameter for tree in self.trees() for parameter in tree.parameters]
-
-    def modules(self) -> Sequence[nn.Module]:
-        """The modules in focus."""
-        if self.focus.trees is None:
-            return self.forest.modules
-        return [module for tree in self.trees() for module in tree.modules]
 
 
 class FoundEntries(NamedTuple):
@@ -97,6 +72,21 @@ class Variable(NamedTuple):
     is_assigned: bool  # whether the code that reads it also assigns it
     names: Names  # the attributes that the code takes from it
 
+    @property
+    def is_global(self) -> bool:
+        return not isinstance(self.home, CellType)
+
+    def write(self, value: object) -> None:
+        if isinstance(self.home, CellType):
+            if value is MISSING:
+                del self.home.cell_contents
+            else:
+                self.home.cell_contents = value
+        elif value is MISSING:
+            self.home.pop(self.name, None)
+        else:
+            self.home[self.name] = value
+
     def read(self) -> object:
         if not isinstance(self.home, CellType):
             return self.home.get(self.name, MISSING)
@@ -108,28 +98,44 @@ class Variable(NamedTuple):
 
 class Reach(NamedTuple):
     call: FrozenCall  # the function and its arguments
-    forests: Sequence[FoundForest]  # the modules, with their parameters and small buffers
+    visits: Sequence[Visit]  # the modules, with their parameters and small buffers
     tensors: Mapping[int, FoundTensor]  # all other tensors, by id
     data: Sequence[Tensor]  # but for those in long containers, of which only versions are watched
     entries: Sequence[FoundEntries]  # the containers and objects that the call owns
     oversized: Sequence[Sized]  # containers that it owns, and that were too long to freeze
     opaque: Sequence[Opaque]  # what it owns and holds as it is
     variables: Sequence[Variable]
-    named: Sequence[Variable]  # those of them that can change in a way that is not rewound
     functions: Sequence[FunctionType]  # the code that it is known to run, torch's own aside
     # What the walk does not look into, such as generators and arrays; with a name and a role.
     others: Sequence[tuple[object, str, Role]]
 
-    def lasting_ids(self) -> AbstractSet[int]:
+    def parameters(self) -> list[Tensor]:
+        """Those of all the modules, in focus or not."""
+        readings = [reading for visit in self.visits for reading in visit.readings()]
+        return [parameter for reading in readings for parameter in reading.parameters]
+
+    def left_alone(self) -> list[Variable]:
+        """The variables that the code assigns, or whose contents can change and are not frozen."""
+        frozen = {id(found.owner) for found in self.entries}
+        return [
+            variable
+            for variable in self.variables
+            if variable.is_assigned
+            or (has_contents(type(value := variable.read())) and id(value) not in frozen)
+        ]
+
+    def lasting_ids(self) -> Container[int]:
         """The ids of the buffers and arguments that the recompute will meet as the same objects."""
-        ids = set()
+        ids, large = set(), []
         for key, tensor in self.tensors.items():
             if tensor.frozen is None if tensor.is_argument else not has_graph(tensor.tensor):
                 ids.add(key)
-        for found in self.forests:
-            if found.forest.buffers:
-                ids |= found.forest.buffer_ids
-        return ids
+        for visit in self.visits:
+            if visit.step is not None:
+                large.append(visit.step.block_of)
+            elif (reading := visit.blocks[0].reading).copies:
+                ids.update(map(id, reading.weights()))
+        return ChainMap(dict.fromkeys(ids, 0), *large) if large else ids
 
     def packed(self) -> dict[int, Tensor]:
         """The arguments that the recompute gets from an unpack hook, by their frozen form's id."""

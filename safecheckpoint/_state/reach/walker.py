@@ -9,20 +9,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
-from types import CodeType, FunctionType, MethodType
+from operator import attrgetter
+from types import FunctionType, MethodType
 from typing import cast
 
 from torch import Tensor, nn
 
 from ..._base.objects import is_a
+from ..._base.parts import CONTAINERS
 from ..._base.tensors import has_graph, is_computed
 from ..._torch.hooks import save_through_hooks
 from ..._torch.tensors import is_parameter
 from .. import exempt, limits
-from ..entries import WHOLE, Attributes, Contents, Items
+from ..blocks.block import Member
+from ..blocks.visit import Seen, Visit
+from ..entries import WHOLE, Attributes, Contents, Items, is_plain
+from ..exempt import selection
 from ..limits import ATOMS
-from .focus import WHOLE_FOREST, Focus
-from .forest import Forest, Roots, large_roots
+from ..names import Names, taken_from_self, union
+from .found import (
+    NAMED,
+    OWNED,
+    PASSED,
+    POSITIONAL,
+    FoundEntries,
+    FoundTensor,
+    Reach,
+    Role,
+)
 from .frozen import (
     Frozen,
     FrozenCall,
@@ -32,22 +46,10 @@ from .frozen import (
     FrozenTensor,
     FrozenTuple,
 )
-from .names import Names, taken_from_self, union
 from .opaque import Opaque
-from .reach import (
-    NAMED,
-    OWNED,
-    PASSED,
-    POSITIONAL,
-    FoundEntries,
-    FoundForest,
-    FoundTensor,
-    Reach,
-    Role,
-    Variable,
-)
-from .search import CONTAINERS, Searcher, is_plain, passed_over
-from .tree import selection
+from .search import Searcher
+
+_requires_grad = attrgetter("requires_grad")
 
 
 def walk(
@@ -61,17 +63,16 @@ def walk(
     """Find and freeze what a call can reach. Call this unobserved.
 
     Args:
-        site: where the call was made. Without it, large forests are looked at whole.
+        site: where the call was made. Without it, every block of a large model is in focus.
         packs_arguments: send the arguments through the saved-tensor hooks that are active.
         detaches_arguments: give the recompute new leaves in place of differentiable arguments.
     """
     walker = _Walker(packs_arguments, detaches_arguments)
     call = walker.freeze_call(function, args, kwargs, POSITIONAL, 0)
-    walker.record_modules(site, (function, *args, *kwargs.values()))
+    walker.visit_modules(site)
     return Reach(
-        call, walker.forests, walker.tensors, walker.data, walker.entries, walker.oversized,
-        walker.opaque,
-        walker.variables, walker.left_alone(), walker.functions, walker.others,
+        call, walker.visits, walker.tensors, walker.data, walker.entries, walker.oversized,
+        walker.opaque, walker.variables, walker.functions, walker.others,
     )  # fmt: skip
 
 
@@ -80,79 +81,47 @@ class _Walker(Searcher):
         super().__init__()
         self.packs_arguments, self.detaches_arguments = packs_arguments, detaches_arguments
         # More parts of the result.
-        self.forests: list[FoundForest] = []
+        self.visits: list[Visit] = []
         self.entries: list[FoundEntries] = []
         self.oversized: list[Sized] = []
         self.opaque: list[Opaque] = []
         self.data: list[Tensor] = []
-        self.is_in_focus = False  # whether what is being frozen belongs to a block in focus
+        self.is_in_module = False  # whether what is being frozen belongs to a module
         self.frozen_names: dict[int, Names] = {}  # the attributes that are frozen so far, by id
         self.called: nn.Module | None = None  # the module that is the function itself
 
-    def left_alone(self) -> list[Variable]:
-        """The variables that the code assigns, or whose contents can change and are not frozen."""
-        return [
-            variable
-            for variable in self.variables
-            if variable.is_assigned
-            or (id(value := variable.read()) not in self.frozen and _has_contents(type(value)))
-        ]
-
-    def record_modules(self, site: Hashable, given: Sequence[object]) -> None:
-        def focus_in(forest: Hashable) -> Focus:
-            return Focus.of(site, (forest, *self.marks(given))) if site else WHOLE_FOREST
-
+    def visit_modules(self, site: Hashable) -> None:
         while self.roots or self.groups:  # Their attributes can lead to more modules.
-            roots = self.next_roots()
-            for known in self.forests:
-                roots = {k: root for k, root in roots.items() if k not in known.forest.module_ids}
+            roots = self.groups.pop() if self.groups else [self.roots.pop(next(iter(self.roots)))]
+            for known in self.visits:
+                roots = [root for root in roots if id(root[0]) not in known.model.whole_members]
             if roots:
-                is_used_whole = len(roots) == 1 and id(self.called) in roots
-                self.record(*Forest.of(roots, is_used_whole, focus_in))
+                self.visit(roots, site)
 
-    def next_roots(self) -> Roots:
-        """Large ones get a forest each, so that calls which reach different small ones share it."""
-        if self.groups:
-            return self.groups.pop()
-        roots, self.roots = self.roots, {}
-        if len(roots) > 1 and (key := next(filter(large_roots.__contains__, roots), None)):
-            self.roots = roots
-            return {key: roots.pop(key)}
-        return roots
-
-    def marks(self, given: Iterable[object]) -> list[Hashable]:
-        """What tells this call from others that reach the same modules."""
-        values = [*given, *map(Variable.read, self.variables)]
-        for function in self.functions:
-            values += function.__code__, *(function.__defaults__ or ())
-        for value in values:  # It grows, as a partial's arguments count too.
-            if type(value) is functools.partial:
-                values += value.func, *value.args, *value.keywords.values()
-            elif type(value) is MethodType:
-                values.append(value.__self__)
-        marks: list[Hashable] = [value for value in values if type(value) in (int, str)]
-        return marks + [id(value) for value in values if is_a(value, (nn.Module, CodeType))]
-
-    def record(self, forest: Forest, focus: Focus) -> None:
-        found, first_variable = FoundForest(forest, focus, {}, {}), len(self.variables)
-        self.forests.append(found)
-        for number in forest.deep_trees:
-            tree = forest.trees[number]
-            self.is_in_focus = len(forest.trees) == 1 or number in (focus.trees or ())
-            found.live[number] = values = tree.deep_values()
-            found.frozen[number] = [
-                self.freeze(value, name, OWNED, limits.ATTRIBUTE_OBJECTS, 0)
-                for value, name in zip(values, tree.deep_names, strict=True)
-            ]
-            for tensor in tree.unlisted:
-                self.freeze(tensor, "a TorchScript module's tensor", OWNED, 0, 0)
+    def visit(self, roots: Sequence[Member], site: Hashable) -> None:
+        self.visits.append(visit := Visit.of(roots, site, roots[0][0] is self.called))
+        first_variable, self.is_in_module = len(self.variables), True
+        for seen in visit.blocks.values():
+            if seen.reading.block.deep or seen.reading.block.scripted:
+                self.freeze_block(seen)
         # A function that a module holds may close over last step's graph. Holding its cell would
         # chain each step to the one before.
         if len(self.variables) > first_variable:
             new = self.variables[first_variable:]
             self.variables[first_variable:] = [v for v in new if not is_computed(v.read())]
-        for method in forest.methods:
+        for method in visit.model.methods():
             self.search(method, "a method", limits.NAMED_OBJECTS, 0)
+
+    def freeze_block(self, seen: Seen) -> None:
+        block = seen.reading.block
+        seen.live = seen.reading.deep_values()
+        seen.frozen = [
+            self.freeze(value, name, OWNED, limits.ATTRIBUTE_OBJECTS, 0)
+            for value, name in zip(seen.live, block.deep_names, strict=True)
+        ]
+        for module in map(seen.reading.modules.__getitem__, block.scripted):
+            for tensor in (*module.parameters(False), *module.buffers(False)):
+                self.freeze(tensor, "a TorchScript module's tensor", OWNED, 0, 0)
 
     def freeze_call(
         self,
@@ -218,6 +187,7 @@ class _Walker(Searcher):
                 frozen = FrozenTuple(key, kind, parts)
         elif issubclass(kind, CONTAINERS) and not self.fits(cast(Sized, value)):
             self.oversized.append(cast(Sized, value))
+            return self.frozen.setdefault(key, value)
         elif issubclass(kind, CONTAINERS) or key in self.frozen or (objects and is_plain(kind)):
             frozen = self.freeze_object(value, name, role, objects, level + 1, names)
         elif issubclass(kind, functools.partial):
@@ -238,18 +208,17 @@ class _Walker(Searcher):
         self, values: Iterable[object], name: str, role: Role, objects: int, level: int
     ) -> list[object]:
         values = list(values)
-        passed = passed_over(values, limits.MAX_OWNED_TENSORS)
-        if role is OWNED and passed is not ATOMS:  # They are not frozen one by one.
-            values = [
-                FrozenTensor.held(v) if type(v) is Tensor and v.requires_grad else v for v in values
-            ]
-            passed |= {FrozenTensor}
-        if passed is not ATOMS:
-            self.data += [v for v in values if type(v) is Tensor and not v.is_inference()]
-        if passed.issuperset(map(type, values)) or self.take_modules(values):
+        kinds = set(map(type, values))
+        if kinds <= ATOMS or self.take_modules(values, kinds):
             return values
-        freeze = self.freeze
-        return [v if type(v) in passed else freeze(v, name, role, objects, level) for v in values]
+        if len(values) <= limits.MAX_FOLLOWED:
+            return [self.freeze(value, name, role, objects, level) for value in values]
+        if Tensor not in kinds:
+            return values
+        self.data += [v for v in values if type(v) is Tensor and not v.is_inference()]
+        if role is not OWNED or not any(map(_requires_grad, self.data)):
+            return values
+        return [FrozenTensor.held(v) if is_a(v, Tensor) and has_graph(v) else v for v in values]
 
     def freeze_tensor(self, tensor: Tensor, name: str, role: Role) -> object:
         if tensor.is_inference():  # It cannot be saved, and cannot change.
@@ -263,7 +232,7 @@ class _Walker(Searcher):
             elif has_graph(tensor) or (type(tensor) is Tensor and not limits.is_small(tensor)):
                 found.frozen = FrozenTensor.held(tensor)
         found.is_owned |= role is OWNED
-        found.is_in_focus |= self.is_in_focus
+        found.is_in_module |= self.is_in_module
         return found.frozen or tensor
 
     def freeze_argument(self, tensor: Tensor, role: Role) -> FrozenTensor | None:
@@ -325,12 +294,6 @@ class _Walker(Searcher):
             if type(item) not in ATOMS:
                 name = f"{frozen.kind.__name__}.{key}"
                 attributes.values[key] = self.freeze(item, name, role, objects, level)
-
-
-def _has_contents(kind: type) -> bool:
-    if kind in ATOMS or kind is FunctionType:
-        return False
-    return issubclass(kind, (tuple, *CONTAINERS)) or is_plain(kind)
 
 
 def _calls(module: nn.Module) -> tuple[object, ...]:
