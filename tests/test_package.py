@@ -1,6 +1,7 @@
 """The package as users get it, and the rules of its layout."""
 
 import ast
+import graphlib
 import re
 import shutil
 import subprocess
@@ -108,6 +109,24 @@ def test_imports_run_down_the_layers():
         own = path.relative_to(ROOT).parts[1].removesuffix(".py")
         upwards += [(path, name) for name in imported_by(path) if layer_of(name) < layer_of(own)]
     assert not upwards
+
+
+def files_imported_by(path):
+    """Also those that it imports only for their types, or inside a function."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                found = [module / alias.name, module]
+                files = [f for m in found for f in (m.with_suffix(".py"), m / "__init__.py")]
+                yield next(file for file in files if file.exists())
+
+
+def test_no_file_is_in_an_import_circle():
+    # The package's own __init__ loads the public names on first use, and gives the version.
+    top = ROOT / "safecheckpoint" / "__init__.py"
+    imports = {path: set(files_imported_by(path)) - {top, path} for path in SOURCES}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(SOURCES)
 
 
 def test_private_torch_names_live_in_one_package():

@@ -36,6 +36,7 @@ _EIGHT_BIT_TOLERANCE = 0.25
 # A tensor that is all rounding error, such as the difference of two equal sums, is measured
 # against this share of the region's typical magnitude instead of its own.
 _NOISE_FLOOR = 2e-6
+_OUTLIER = 100  # times the median
 
 
 def digest(tensor: Tensor) -> Sample | None:
@@ -160,7 +161,11 @@ def compare(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> Diffe
     if not is_float:
         return Difference("its elements differ", int((~same).sum()) > half)
     gap = (first - second).masked_fill(same, 0)
-    if gap.isfinite().all() and _magnitude(gap) <= tolerance * _magnitude(first) + floor:
+    # A mask's huge values, or leftovers in padding, must not pass for the size of the others.
+    sizes = first.abs().nan_to_num(0.0, 0.0, 0.0)
+    limit = max(float(sizes[~same].max()), _OUTLIER * float(sizes.median()))
+    size = _magnitude(sizes.clamp(max=limit) if sizes.median() else sizes)
+    if gap.isfinite().all() and _magnitude(gap) <= tolerance * size + floor:
         return None
     distance = gap.abs().nan_to_num(torch.inf)
     worst, apart = int(distance.argmax()), distance > tolerance * first.abs().nan_to_num(0.0, 0.0)

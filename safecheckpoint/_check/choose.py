@@ -29,7 +29,6 @@ from .._base.errors import Site
 from .._base.graph import nodes_behind
 from .._base.lessons import Lessons
 from .._saved.slot import Slot
-from .._torch.engine import PythonNode
 from .._torch.nodes import (
     fills_its_saves,
     inputs_saved,
@@ -58,7 +57,7 @@ class Choice:
     opaque: Sequence[int] = ()  # the position of one opaque slot of each dtype, among the live ones
     needs_outputs: bool = True  # whether the recompute must run to the end
     has_users_function: bool = False  # whether the graph has a hand-written backward
-    ends_in_python: bool = False  # whether a Function of any kind made the last save
+    ends_built_in: bool = False  # whether a built-in operator is known to have made the last save
 
 
 _choices = Lessons[Choice]()
@@ -105,7 +104,7 @@ def _choose(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
         [slots.index(slot) for slot in {slot.metadata[0]: slot for slot in opaque}.values()],
         not all(is_understood(nodes[slot.saver]) for slot in uncovered),
         any(map(is_users_function, nodes.values())),
-        isinstance(nodes.get(last_saver), PythonNode),
+        is_understood(nodes.get(last_saver)),
     )
 
 

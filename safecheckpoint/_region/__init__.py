@@ -1,8 +1,7 @@
 """The engine on saved-tensor hooks: one ``Region`` for each call of ``checkpoint``.
 
-``forward.py`` packs each saved tensor into a slot, and carries out what the policy decides.
-``backward.py`` hands the tensors back to autograd, and ``recompute.py`` makes the released ones
-anew. ``thinned.py`` rebuilds the ones that a budget has dropped from a region that it keeps.
+``region.py`` packs each saved tensor into a slot, and hands it back to autograd. ``recompute.py``
+makes the released ones anew, and ``thinned.py`` those that a budget has dropped.
 """
 
 from __future__ import annotations
@@ -19,7 +18,8 @@ from .._options import Options, require_callable
 from .._state import TooManyModules, is_recomputing
 from .._torch.compiler import never_compiled
 from .._torch.modes import active_transform
-from .forward import Region, announce_kept
+from .keeping import announce_kept
+from .region import Region
 
 T = TypeVar("T")
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +19,15 @@ from torch import Tensor
 from .._base.tensors import readable
 from .._torch.modes import bare_kernels, unobserved
 from .._torch.tensors import version_of
-from .slot import Slot
+
+
+class Saved:
+    """A tensor that the region has saved, as an operand. ``Slot`` is the one such class."""
+
+    __slots__ = ()
+
+
+S = TypeVar("S", bound=Saved)
 
 
 class CannotRebuild(Exception):
@@ -52,7 +61,7 @@ class Rebuild:
     packed: Tensor | None = None  # a mask's bits, which take memory in its place
     result: Tensor | None = field(default=None, repr=False)  # once made, until its slots are gone
 
-    def run(self, read: Callable[[Slot], Tensor]) -> Tensor:
+    def run(self, read: Callable[[S], Tensor]) -> Tensor:
         """The whole storage as a flat tensor. ``read`` gives the tensor of an operand's slot."""
         made = _value_of(self.step, read)
         assert isinstance(made, Tensor)
@@ -62,7 +71,7 @@ class Rebuild:
         return whole_storage(made)
 
 
-def _value_of(argument: object, read: Callable[[Slot], Tensor]) -> object:
+def _value_of(argument: object, read: Callable[[S], Tensor]) -> object:
     if isinstance(argument, Step):
         values = [_value_of(each, read) for each in argument.arguments]
         try:
@@ -71,8 +80,8 @@ def _value_of(argument: object, read: Callable[[Slot], Tensor]) -> object:
             raise
         except (RuntimeError, TypeError, IndexError) as error:  # The recipe does not fit this call.
             raise CannotRebuild from error
-    if isinstance(argument, Slot):
-        return read(argument)
+    if isinstance(argument, Saved):
+        return read(cast(S, argument))
     if isinstance(argument, Weight):
         return unchanged(argument.tensor, argument.version)
     return argument

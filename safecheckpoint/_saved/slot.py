@@ -11,19 +11,15 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._base.lessons import Lessons
 from .._base.tensors import readable, version_counter_of
 from .._torch.engine import PythonNode, next_sequence_number, sequence_number
 from .._torch.tensors import base_of, is_parameter, raggedness_of, version_of
-
-if TYPE_CHECKING:
-    from .rebuild import Rebuild
+from .rebuild import Rebuild, Saved
 
 Metadata = tuple[torch.dtype, torch.device, Sequence[object]]
 
@@ -34,15 +30,6 @@ _TINY_BYTES = 32
 
 # That of any tensor but a nested one.
 usual_metadata: Callable[[Tensor], Metadata] = attrgetter("dtype", "device", "shape")
-
-
-# One tuple for all equal ones. Else the collector would have two more objects for each slot.
-_shared_metadata = Lessons[Metadata]()
-
-
-def _share(metadata: Metadata) -> Metadata:
-    _shared_metadata.learn(metadata, metadata)
-    return metadata
 
 
 def metadata_of(tensor: Tensor) -> Metadata:
@@ -58,7 +45,7 @@ def describe(metadata: Metadata) -> str:
 
 
 @dataclass(eq=False, init=False)
-class Slot:
+class Slot(Saved):
     region: object  # The graph keeps the region alive through its slots.
     index: int  # how many tensors the region had saved before this one
     tensor: Tensor | None  # None once it has been released
@@ -87,8 +74,7 @@ class Slot:
         self.index = index
         self.version = version_of(tensor)
         if type(tensor) is Tensor and not tensor.is_nested:  # This is ``metadata_of``, but quicker.
-            metadata = usual_metadata(tensor)
-            self.metadata = _shared_metadata.get(metadata) or _share(metadata)
+            self.metadata = usual_metadata(tensor)
         else:
             self.metadata, self.stand_in = metadata_of(tensor), _with_offsets_of(tensor)
         if (owner := base_of(tensor)) is None:

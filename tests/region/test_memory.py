@@ -14,7 +14,7 @@ from torch import nn
 from benchmarks import workloads
 from benchmarks.measure import tensor_memory
 from safecheckpoint import checkpoint, reentrant
-from safecheckpoint._region.forward import Region
+from safecheckpoint._region.region import Region
 
 
 def functions(device):

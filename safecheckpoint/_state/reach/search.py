@@ -15,6 +15,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from ..._base.objects import is_a
 from ..._base.parts import CONTAINERS, length_of, parts
 from .. import exempt, limits
 from ..blocks.block import Member
@@ -117,9 +118,12 @@ class Searcher:
             self.search(child, name, objects, level + 1)
 
     def followed_in(self, container: object) -> Iterable[object]:
+        is_long = length_of(container) > limits.MAX_FOLLOWED
+        if is_long and not is_a(next(iter(parts(container)))[1], nn.Module):
+            return ()
         selects = selection(container, None)
         items = [item for key, item in parts(container) if selects is None or selects(key)]
-        if self.take_modules(items, set(map(type, items))) or len(items) > limits.MAX_FOLLOWED:
+        if self.take_modules(items, set(map(type, items))) or is_long:
             return ()
         is_log = len(items) > limits.MAX_NAMED_TENSORS
         passed = ATOMS | {Tensor, nn.Parameter} if is_log else ATOMS

@@ -1,70 +1,105 @@
-"""A region's forward: pack each saved tensor into a slot, and then do as the policy says.
+"""One call of ``checkpoint``, from its forward to its last backward.
 
-The region sits between autograd and the call. Autograd holds the slots, each slot holds the region,
-and the region holds the call. So all of it goes away with the graph, and the region may hold its
-slots only weakly.
+In the forward it packs each saved tensor into a slot, and then does as the policy says. In the
+backward, the first node that asks for a released tensor sets off the recompute, which makes them
+all. They wait here, for that backward call alone, until their own nodes take them.
+
+Autograd holds the slots, each slot holds the region, and the region holds the call. So all of it
+goes away with the graph, and the region may hold its slots only weakly.
 """
 
 from __future__ import annotations
 
+import enum
+import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from collections.abc import Set as AbstractSet
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import attrgetter
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
-from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, Obstacle, Site, warn_once
+from .._base.deferred import clean_up_at_end
+from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, CheckpointError, Obstacle, Site
 from .._base.graph import nodes_behind
 from .._base.objects import dereference
 from .._base.tensors import StorageKey, is_capturing, owner_of, storages_of, total_bytes
 from .._call import Call
 from .._check.choose import choice_for
-from .._options import Options
 from .._report import WITHIN_BUDGET
 from .._saved import cost, policy
-from .._saved.slot import Slot, release
+from .._saved.slot import Slot, describe, release
 from .._saved.survey import attach_rebuilds
 from .._state import is_recomputing
 from .._torch.compiler import never_compiled
 from .._torch.devices import StreamLog
 from .._torch.distributed import is_distributed
-from .._torch.engine import next_sequence_number
+from .._torch.engine import (
+    PythonNode,
+    current_backward_id,
+    current_node,
+    is_inside_grad_call,
+    next_sequence_number,
+)
 from .._torch.hooks import HOOKS_REFUSED, pop_hooks, push_hooks
 from .._torch.modes import unobserved
-from .._torch.nodes import hand_back_originals, is_users_function
-from .._torch.stock import mark_as_checkpoint_hook, route_selective_cache, selective_tensors
-from .backward import Phase, RegionBackward, hand_back
-from .recompute import RecomputeContext, differentiable_outputs
+from .._torch.stock import (
+    current_group,
+    mark_as_checkpoint_hook,
+    route_selective_cache,
+    selective_tensors,
+)
+from .._torch.tensors import version_of
+from .keeping import announce_kept, announce_repeated
+from .recompute import RecomputeContext, differentiable_outputs, recompute
+from .tally import Tally, activations_of, packed_masks_of
 from .thinned import Thinned
+from .weights import give_weights_back
 
 T = TypeVar("T")
 
-_anchor = attrgetter("anchor")
-_NOTHING: frozenset[NoReturn] = frozenset()
+
+class Phase(enum.Enum):
+    RECORDING = enum.auto()  # The forward is running.
+    HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
+    THINNED = enum.auto()  # The same, but it has dropped those that it can rebuild from the rest.
+    RELEASED = enum.auto()  # The backward will recompute them.
+    KEPT = enum.auto()  # It has them for good, and has let go of the call.
 
 
-class Region(RegionBackward):
+class Region:
+    # Few regions set these, so the others do not pay for them.
+    thinned: Thinned | None = None  # from a budget's survey until it is released
+    after_backward: Callable[[], None] | None = None  # the policy's, until a backward has begun
+    context: RecomputeContext | None = None  # from the user's context_fn
+    ran_backward = False  # whether the function itself has called backward()
+    _unpacks: Sequence[Callable[[], Tensor]] = ()  # the user's for the arguments, until called
     _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
-    _thinned_bytes = 0  # for the report
-    _released_at_save: AbstractSet[StorageKey] = frozenset()  # for the report
 
     def __init__(self, call: Call) -> None:
-        super().__init__(call)
         assert call.reach is not None and call.forward is not None
-        self._row = call.row
+        self.phase, self.site = Phase.RECORDING, call.site
+        self.call: Call | None = call  # None once the region is kept for good
+        self.slots: list[weakref.ref[Slot]] = []  # in the order in which they were saved
+        # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
+        self.recomputed: dict[object, dict[int, Tensor]] = {}
+        self._tally = None if call.row is None else Tally(call.row)
+        if call.is_nested:
+            self._unpacks = call.reach.unpacks()
         # The rest is needed only while the forward runs. A region inside a recompute is thrown away
         # with it, and must not use up a budget.
         chosen = policy.scope.innermost()
         self._policy = policy.DEFAULT if chosen is None or is_recomputing() else chosen
-        self._first_node, self._lasting = call.forward.first_node, call.reach.lasting_ids()
+        self._thread, self._first_node = threading.get_ident(), call.forward.first_node
+        self._lasting: Container[int] = call.reach.lasting_ids()
         self._at_each_save: Sequence[Callable[[Tensor | None], None]] = call.forward.at_each_save
-        self._streams = StreamLog.on(call.accelerator)
-        self._is_watched = (
-            bool(self._at_each_save or self._streams) or self._policy is not policy.DEFAULT
-        )
+        self._streams = StreamLog.on(call.accelerator) if call.accelerator else None
+        self._is_watched = bool(self._at_each_save or self._streams or chosen)
+
+    def live_slots(self) -> list[Slot]:
+        """The slots whose graph nodes still exist and have not run."""
+        return list(filter(None, map(dereference, self.slots)))
 
     @property
     def _call(self) -> Call:
@@ -146,8 +181,8 @@ class Region(RegionBackward):
         if not self._policy.holds(slot):
             with unobserved():
                 self._call.check.sample_at_save(slot)
-                if self._row is not None:
-                    self._released_at_save = self._released_at_save | _activations([slot])
+                if self._tally is not None:
+                    self._tally.released_at_save(slot)
                 slot.watch_version()
                 slot.tensor = None
 
@@ -161,15 +196,17 @@ class Region(RegionBackward):
         call, numbers = self._call, range(self._first_node, next_sequence_number())
         with unobserved():
             outputs = differentiable_outputs(output)
-            saved = set(map(id, map(dereference, filter(None, map(_anchor, slots)))))
+            saved = {id(slot.anchor()) for slot in slots if slot.anchor}
             choice = choice_for(self.site, slots, outputs, numbers)
             if self._streams is not None:
                 self._streams.wait()
             obstacle = call.seal(outputs, saved, choice.has_users_function)
             obstacle = obstacle or (BACKWARD_INSIDE if self.ran_backward else None)
             if choice.has_users_function:
-                _give_weights_back(slots, outputs, numbers)
-            call.skips_code = choice.ends_in_python and self._is_awaited()
+                give_weights_back(slots, outputs, numbers)
+            call.skips_code = (
+                self.context is not None and not choice.ends_built_in and self._is_awaited()
+            )
             is_too_late = obstacle is not None and obstacle.can_repeat and _has_released(slots)
             if obstacle is not None and not (call.skips_code or is_too_late):
                 self._give_up(obstacle, slots)
@@ -189,7 +226,7 @@ class Region(RegionBackward):
             why = (
                 "budget(0) has released them" if is_too_late else "its context_fn needs a recompute"
             )
-            _announce_repeated(self.site, call.options, obstacle, why)
+            announce_repeated(self.site, call.options, obstacle, why)
 
     def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
         options = self._call.options
@@ -230,11 +267,11 @@ class Region(RegionBackward):
     def storages(self) -> set[StorageKey]:
         slots = self.live_slots()
         held = [s.tensor for s in slots if s.tensor is not None and not s.is_parameter]
-        return storages_of(held) | _packed(slots)
+        return storages_of(held) | packed_masks_of(slots)
 
     def activations(self) -> set[StorageKey]:
         slots = self.live_slots()
-        return _activations(slots) | _packed(slots)
+        return activations_of(slots) | packed_masks_of(slots)
 
     def output_bytes(self) -> int:
         return total_bytes(storages_of(self._outputs))
@@ -246,8 +283,8 @@ class Region(RegionBackward):
             staying, modules = storages_of(self._outputs), self._call.snapshot.modules
             proofs = attach_rebuilds(self.site, slots, nodes, first, staying, modules)
             self.thinned = Thinned(self.site, proofs)
-        droppable = _activations([slot for slot in slots if slot.rebuild is not None])
-        essential = total_bytes(_activations(slots) - droppable)
+        droppable = activations_of([slot for slot in slots if slot.rebuild is not None])
+        essential = total_bytes(activations_of(slots) - droppable)
         saves = {slot.index: slot.metadata for slot in slots}
         flops = cost.estimate(self.site, nodes, slots, first)
         return policy.Survey(flops, droppable, essential, saves)
@@ -260,11 +297,8 @@ class Region(RegionBackward):
             return
         with unobserved():
             dropped = self.thinned.prepare(self.live_slots())
-            if self._row is not None:
-                freed = total_bytes(_activations(dropped)) - total_bytes(_packed(dropped))
-                self._thinned_bytes = freed
-                self._row.count_kept(-freed, WITHIN_BUDGET)
-                self._row.count_thinned(freed)
+            if self._tally is not None:
+                self._tally.thinned(dropped)
             self._call.check.sample(dropped)  # The whole recompute may yet be needed.
             release(dropped)
         self._enter(Phase.THINNED)
@@ -274,8 +308,9 @@ class Region(RegionBackward):
             return
         slots = self.live_slots()
         with unobserved():
-            if self._row is not None:
-                self._count_released(slots)
+            if self._tally is not None:
+                cache = None if self.context is None else self.context.cache
+                self._tally.released(slots, () if cache is None else selective_tensors(cache))
             self._call.check.sample(slots)
             release(slots)
         if self.thinned is not None:
@@ -283,21 +318,6 @@ class Region(RegionBackward):
             for slot in slots:
                 slot.rebuild = None
         self._enter(Phase.RELEASED)
-
-    def _count_released(self, slots: list[Slot]) -> None:
-        assert self._row is not None
-        storages, context = _activations(slots), self.context
-        if self.phase is Phase.THINNED:
-            storages |= _packed(slots)
-            self._row.count_thinned(-self._thinned_bytes)
-            self._row.count_released(self._thinned_bytes)
-        if self.phase is not Phase.RECORDING:
-            self._row.count_kept(-total_bytes(storages), WITHIN_BUDGET)
-        if context is not None and context.cache is not None:
-            stored = storages_of(selective_tensors(context.cache))
-            self._row.count_selective(total_bytes(stored))
-            storages -= stored
-        self._row.count_released(total_bytes(storages) + total_bytes(self._released_at_save))
 
     def hold(self) -> None:
         self._call.check.sample(())
@@ -313,62 +333,113 @@ class Region(RegionBackward):
         slots = self.live_slots()
         for slot in slots:
             slot.keep()
-        if self._row is not None and reason is not None:
-            self._row.count_kept(total_bytes(_activations(slots)), reason)
+        if self._tally is not None and reason is not None:
+            self._tally.kept(slots, reason)
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._at_each_save, self._streams = phase, (), None
-        self._lasting = self._released_at_save = _NOTHING
-        self._policy = policy.DEFAULT
+        self._lasting, self._policy = (), policy.DEFAULT
+
+    # ------------------------------------------------------------ in the backward
+
+    def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
+        if self.phase is Phase.RECORDING:
+            self._notice_own_backward()
+        elif self._unpacks:
+            self._discard_arguments()
+        if self.after_backward is not None:
+            self._notice_backward()
+        if version_of(tensor) != slot.version:
+            raise _in_place_error(self.site, slot)
+        return tensor
+
+    def rebuild(self, slot: Slot) -> Tensor | None:
+        """A tensor that thinning has dropped. If that fails, the region is released after all."""
+        tensor = None if self.thinned is None else self.thinned.rebuilt(slot)
+        if tensor is None:
+            self.release()
+            return None
+        self._discard_arguments()
+        self._notice_backward()
+        return tensor
+
+    def recompute(self, key: object) -> dict[int, Tensor]:
+        if is_recording := self.phase is Phase.RECORDING:
+            self._notice_own_backward()
+        if self.call is None:
+            raise self.site.error(
+                "budget(0) has released its activations, and it cannot be replayed",
+                "its forward raised an exception",
+                "do not call backward on results of a failed forward",
+            )
+        self._unpacks = ()
+        if self.after_backward is not None:
+            self._notice_backward()
+        saves = None if is_recording else len(self.slots)
+        tensors = recompute(self.call, self.live_slots(), saves, self.context)
+        if key != -1:  # Else it is read outside any backward, through grad_fn._saved_...
+            self.recomputed[key] = tensors
+            if isinstance(key, int):
+                # A backward for only some inputs leaves tensors that no node will ask for.
+                clean_up_at_end(functools.partial(self.recomputed.pop, key, None))
+        return tensors
+
+    def _notice_backward(self) -> None:
+        if self.after_backward is not None and current_backward_id() != -1:
+            callback, self.after_backward = self.after_backward, None
+            clean_up_at_end(callback)
+
+    def _notice_own_backward(self) -> None:
+        # A function may differentiate its own results with grad(), which can be repeated.
+        if current_backward_id() != -1 and not is_inside_grad_call(self._thread):
+            self.ran_backward = True
+
+    def _discard_arguments(self) -> None:
+        """An offloader frees its copy of an argument only when that is unpacked."""
+        unpacks, self._unpacks = self._unpacks, ()
+        for unpack in unpacks:
+            unpack()
+
+
+@never_compiled
+def hand_back(slot: Slot) -> Tensor:
+    """The unpack hook."""
+    region: Region = slot.region  # type: ignore[assignment]
+    if slot.tensor is not None:
+        return region.hand_back_held(slot, slot.tensor)
+    if (counter := slot.counter()) is not None and version_of(counter) != slot.version:
+        raise _in_place_error(region.site, slot)
+    key = current_group() or current_backward_id()
+    tensors = region.recomputed.get(key)
+    if tensors is None or slot.index not in tensors:
+        if slot.rebuild is not None and (rebuilt := region.rebuild(slot)) is not None:
+            return rebuilt
+        tensors = region.recompute(key)
+    if not isinstance(node := current_node(), PythonNode):
+        tensor = tensors.pop(slot.index)
+    else:  # Its backward may read ctx.saved_tensors twice, so the tensor goes when that ends.
+        tensor = tensors[slot.index]
+        if not slot.is_hooked:
+            slot.is_hooked = True
+            node.register_hook(functools.partial(_drop, weakref.ref(region), slot.index))
+    return tensor if slot.stand_in is None else slot.stand_in(tensor)
+
+
+def _drop(reference: weakref.ref[Region], index: int, *_gradients: object) -> None:
+    if (region := reference()) is not None:
+        region.recomputed.get(current_group() or current_backward_id(), {}).pop(index, None)
 
 
 def _has_released(slots: Sequence[Slot]) -> bool:
     return any(slot.tensor is None for slot in slots)
 
 
-def _activations(slots: Sequence[Slot]) -> set[StorageKey]:
-    """The memory that releasing these frees: not that of arguments, buffers and parameters."""
-    return storages_of(s.tensor for s in slots if s.tensor is not None and s.anchor is None)
-
-
-def _packed(slots: Sequence[Slot]) -> set[StorageKey]:
-    """The memory of the masks that thinning has packed into bits."""
-    rebuilds = (slot.rebuild for slot in slots if slot.rebuild is not None)
-    return storages_of(rebuild.packed for rebuild in rebuilds if rebuild.packed is not None)
-
-
-def _give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) -> None:
-    """A hand-written backward may look for an attribute on a weight, such as an accumulator."""
-    weights: dict[int, list[Tensor]] = {}
-    for slot in slots:
-        weight = slot.anchor() if slot.is_parameter and slot.anchor is not None else None
-        if weight is not None and any(not name.startswith("_") for name in vars(weight)):
-            weights.setdefault(numbers.start + slot.saver, []).append(weight)
-    for number, node in nodes_behind(outputs, numbers).items() if weights else ():
-        if number in weights and is_users_function(node):
-            hand_back_originals(node, weights[number])
-
-
-def announce_kept(site: Site, options: Options, obstacle: Obstacle) -> None:
-    if options.on_keep == "raise":
-        raise site.refusal(
-            'it would have to keep its activations, which on_keep="raise" and --strict forbid',
-            obstacle,
-        )
-    message = (
-        f"{site}, keeps its activations because {obstacle.cause}. "
-        f"Such a call runs as a plain one, and saves no memory. To save it, {obstacle.fix}."
+def _in_place_error(site: Site, slot: Slot) -> CheckpointError:
+    return site.error(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of {describe(slot.metadata)} is at version {slot.current_version()}, "
+        f"and was saved at version {slot.version}. This fails without checkpointing too",
+        "optimizer.step() before backward()" if slot.is_parameter else "an in-place operator",
+        "make that change after the backward, or on a clone()",
     )
-    warn_once(site, obstacle.cause, message)
-
-
-def _announce_repeated(site: Site, options: Options, obstacle: Obstacle, why: str) -> None:
-    problem = f"it cannot keep its activations, as {why}"
-    if options.on_keep == "raise":
-        raise site.refusal(f"it cannot be replayed, and {problem}", obstacle)
-    message = (
-        f"{site}: {obstacle.cause}. That will happen again in the backward, as with torch's "
-        f"checkpoint, because {problem}. To avoid it, {obstacle.fix}."
-    )
-    warn_once(site, obstacle.cause, message)

@@ -1,0 +1,55 @@
+"""A region's memory: which storages it holds, and what the report is told about them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from .._base.tensors import StorageKey, storages_of, total_bytes
+from .._report import WITHIN_BUDGET, Row
+from .._saved.slot import Slot
+
+
+def activations_of(slots: Iterable[Slot]) -> set[StorageKey]:
+    """The memory that releasing these frees: not that of arguments, buffers and parameters."""
+    return storages_of(s.tensor for s in slots if s.tensor is not None and s.anchor is None)
+
+
+def packed_masks_of(slots: Iterable[Slot]) -> set[StorageKey]:
+    """The memory of the masks that thinning has packed into bits."""
+    rebuilds = (slot.rebuild for slot in slots if slot.rebuild is not None)
+    return storages_of(rebuild.packed for rebuild in rebuilds if rebuild.packed is not None)
+
+
+class Tally:
+    """One region's part of its row. Call each method before the tensors go."""
+
+    def __init__(self, row: Row) -> None:
+        self._row = row
+        self._released_at_save: set[StorageKey] = set()
+        self._is_within_budget = False  # whether it has been counted as kept for that reason
+        self._thinned_bytes = 0
+
+    def released_at_save(self, slot: Slot) -> None:
+        self._released_at_save |= activations_of([slot])
+
+    def kept(self, slots: Sequence[Slot], reason: str) -> None:
+        self._is_within_budget = reason == WITHIN_BUDGET
+        self._row.count_kept(total_bytes(activations_of(slots)), reason)
+
+    def thinned(self, dropped: Sequence[Slot]) -> None:
+        freed = total_bytes(activations_of(dropped)) - total_bytes(packed_masks_of(dropped))
+        self._thinned_bytes = freed
+        self._row.count_kept(-freed, WITHIN_BUDGET)
+        self._row.count_thinned(freed)
+
+    def released(self, slots: Sequence[Slot], selective: Iterable[Tensor]) -> None:
+        """``selective`` is what selective checkpointing has stored, which stays."""
+        storages, stored = activations_of(slots) | packed_masks_of(slots), storages_of(selective)
+        if self._is_within_budget:
+            self._row.count_kept(-total_bytes(storages), WITHIN_BUDGET)
+        self._row.count_thinned(-self._thinned_bytes)
+        self._row.count_selective(total_bytes(stored))
+        freed = total_bytes(storages - stored) + total_bytes(self._released_at_save)
+        self._row.count_released(freed + self._thinned_bytes)
