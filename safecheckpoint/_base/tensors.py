@@ -8,6 +8,7 @@ segmentation fault, not an exception, so every read and write asks here first.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -103,8 +104,14 @@ def version_counter_of(tensor: Tensor) -> Tensor:
     """A tensor that counts this one's in-place changes, without its memory where possible."""
     counter = tensor.detach()
     if type(counter) is Tensor and counter.layout is torch.strided and not counter.is_nested:
-        counter.data = counter.new_empty(0)
+        counter.data = _nothing(counter.dtype, counter.device)
     return counter
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def storages_of(tensors: Iterable[Tensor]) -> set[StorageKey]:

@@ -104,7 +104,7 @@ class _Collector:
         self.sampled: Container[int] = check.sampled_at_save and (
             check.sampled_at_save & check.choice.compared - check.choice.filled_later
         )
-        self.streams = StreamLog.on(call.accelerator)
+        self.streams = StreamLog.on(call.accelerator) if call.accelerator else None
 
     def run(self, context: Context | None) -> None:
         rerun, trace, was_enabled = self.rerun, self.call.check.trace, torch.is_grad_enabled()
@@ -143,7 +143,7 @@ class _Collector:
                 self._note_operator(slot.operator, type(tensor.grad_fn))
             if self.compares_metadata:
                 now = metadata_of(held) if held.is_nested else usual_metadata(held)
-                if now != slot.metadata:
+                if now != usual_metadata(slot):  # type: ignore[arg-type]
                     self._note_other_metadata(slot, held)
                 if slot.anchor is not None and (anchor := slot.anchor()) is not tensor:
                     self._note_weight(index, anchor, owner_of(tensor))

@@ -49,7 +49,9 @@ class Slot(Saved):
     region: object  # The graph keeps the region alive through its slots.
     index: int  # how many tensors the region had saved before this one
     tensor: Tensor | None  # None once it has been released
-    metadata: Metadata
+    dtype: torch.dtype
+    device: torch.device
+    shape: Sequence[object]
     version: int  # the tensor's, when it was saved
     # Gives a tensor that counts this one's in-place changes, while any is left to change.
     counter: Callable[[], Tensor | None]
@@ -74,9 +76,10 @@ class Slot(Saved):
         self.index = index
         self.version = version_of(tensor)
         if type(tensor) is Tensor and not tensor.is_nested:  # This is ``metadata_of``, but quicker.
-            self.metadata = usual_metadata(tensor)
+            self.dtype, self.device, self.shape = tensor.dtype, tensor.device, tensor.shape
         else:
-            self.metadata, self.stand_in = metadata_of(tensor), _with_offsets_of(tensor)
+            self.dtype, self.device, self.shape = metadata_of(tensor)
+            self.stand_in = _with_offsets_of(tensor)
         if (owner := base_of(tensor)) is None:
             owner = tensor
         self.counter = weakref.ref(owner)
@@ -98,6 +101,10 @@ class Slot(Saved):
             elif tensor.requires_grad:
                 self.producer = OUTSIDE
         self.tensor = tensor
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.dtype, self.device, self.shape
 
     def current_version(self) -> int:
         counter = self.counter() if self.tensor is None else self.tensor

@@ -45,54 +45,51 @@ class _CpuReader:
         return state
 
 
+def _global_generators() -> list[Any]:
+    numpy_random = sys.modules.get("numpy.random")
+    owners = random, *([numpy_random] if numpy_random else [])
+    return [(getattr(owner, "getstate", None) or owner.get_state).__self__ for owner in owners]
+
+
 class _GlobalReader:
-    """Python's or numpy's global generator. It gives the same object until the state changes.
+    """Python's and numpy's global generators. It gives the same tuple until a state changes.
 
     Reading their states takes 15 and 60 microseconds, a good part of a small region's cost, and
     most regions never draw from them. The bytes of the generator objects tell at once whether the
-    state that was last read still holds.
+    states that were last read still hold.
     """
 
-    def __init__(
-        self, read: Callable[[], object], objects: Callable[[], tuple[object, ...]]
-    ) -> None:
-        self._read, self._objects = read, objects
-        # The objects, views of their memory, its contents, and the state that goes with those.
-        self._last: tuple[object, list[memoryview], bytes | None, object] = ((), [], None, None)
+    def __init__(self) -> None:
+        # The objects, views of their memory, its contents, and the states that go with those.
+        self._last: tuple[object, list[memoryview], object, tuple[object, ...]] = ((), [], None, ())
 
-    def read(self) -> object:
-        _, views, contents, state = self._last
-        if b"".join(views) != contents:
-            objects = self._objects()
-            views = list(map(object_memory, objects))
-            contents, state = b"".join(views), self._read()
-            self._last = objects, views, contents, state
-        return state
-
-
-def _python_stream() -> Stream:
-    generator = random.getstate.__self__  # type: ignore[attr-defined]
-    reader = _GlobalReader(generator.getstate, lambda: (generator,))
-
-    def read() -> object:
+    def read(self) -> tuple[object, ...]:
+        _, views, contents, states = self._last
         # gauss() keeps every second draw in an attribute, which the object's bytes do not show.
-        state: Any = reader.read()
-        return state if state[2] is generator.gauss_next else (*state[:2], generator.gauss_next)
-
-    return Stream("random", id(generator), read, generator.setstate)
-
-
-def _global_streams() -> tuple[Stream, ...]:
-    if (numpy_random := sys.modules.get("numpy.random")) is None:
-        return (_python_stream(),)
-    generator = numpy_random.get_state.__self__
-    read = functools.partial(generator.get_state, legacy=False)
-    reader = _GlobalReader(read, lambda: (generator, generator._bit_generator))
-    return _python_stream(), Stream("numpy.random", id(generator), reader.read, generator.set_state)
+        if (b"".join(views), _PYTHON.gauss_next) != contents:
+            objects = [_PYTHON, *_NUMPY, *(each._bit_generator for each in _NUMPY)]
+            views = list(map(object_memory, objects))
+            contents = b"".join(views), _PYTHON.gauss_next
+            states = tuple(stream.read() for stream in GLOBAL_STREAMS)
+            self._last = objects, views, contents, states
+        return states
 
 
+_PYTHON, *_NUMPY = _global_generators()
 CPU_STREAM = Stream(TORCH, "cpu", _CpuReader().read, torch.default_generator.set_state)
-GLOBAL_STREAMS = _global_streams()
+GLOBAL_STREAMS = (
+    Stream("random", id(_PYTHON), _PYTHON.getstate, _PYTHON.setstate),
+    *(
+        Stream(
+            "numpy.random",
+            id(each),
+            functools.partial(each.get_state, legacy=False),
+            each.set_state,
+        )
+        for each in _NUMPY
+    ),
+)
+global_states = _GlobalReader().read  # those of GLOBAL_STREAMS
 
 
 def stream_of(value: Any) -> Stream | None:

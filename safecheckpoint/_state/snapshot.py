@@ -16,12 +16,13 @@ from .._torch.modes import unobserved
 from . import locks
 from .forward import Forward
 from .guard import Guard
-from .kinds import KINDS, State
+from .kinds import KINDS, USUAL_KINDS, State
 from .reach import Reach
 from .replay import DATA, Action, Replay
 
 _TRIES_TO_UNDO = 3
 _CAPTURE = [kind.capture for kind in KINDS]
+_CAPTURE_USUAL = [kind.capture for kind in KINDS if kind in USUAL_KINDS]
 _CAPTURE_DATA = [kind.capture for kind in KINDS if kind.is_data]
 
 
@@ -30,7 +31,8 @@ class Snapshot:
         """Call this unobserved, just before the forward."""
         locks.note_forward()
         self._states: list[State] = []
-        for capture in _CAPTURE_DATA if only_data else _CAPTURE:
+        is_usual = reach.is_simple() and forward.accelerator is None
+        for capture in _CAPTURE_DATA if only_data else _CAPTURE_USUAL if is_usual else _CAPTURE:
             self._states += capture(reach, forward)
         self._identities = reach.identities
         self.modules: Sequence[nn.Module] = forward.modules
@@ -62,7 +64,10 @@ class Snapshot:
                 run = prepare()
                 if replay.weights and replay.has_flags:
                     Guard(replay)
-            self._narrow(claim, replay)
+            claim.covers = functools.partial(self._occupied, replay.occupied)
+            if replay.occupied:
+                # A backward call inside the region must not wait for a thread that waits for us.
+                set_multithreading_enabled(False)
             for wrapper in replay.wrappers:
                 run = functools.partial(wrapper, run)
             owner.is_recomputing = True
@@ -97,16 +102,8 @@ class Snapshot:
         for state in self._states:
             state.rewind(replay)
 
-    def _narrow(self, claim: locks.Claim, replay: Replay) -> None:
-        occupied = replay.occupied
-        if DATA in occupied:
-            occupied = occupied - {DATA}
-            claim.covers = lambda: occupied | self._data()
-        else:
-            claim.covers = occupied.copy
-        if replay.occupied:
-            # A backward call inside the region must not wait for a thread that waits for our claim.
-            set_multithreading_enabled(False)
+    def _occupied(self, occupied: set[Hashable]) -> set[Hashable]:
+        return (occupied - {DATA}) | self._data() if DATA in occupied else occupied.copy()
 
     def _data(self) -> set[Hashable]:
         return {*self._identities, *map(id, self.modules)}

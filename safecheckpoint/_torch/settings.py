@@ -26,6 +26,14 @@ _ABSENT = object()
 _C: Any = torch._C
 attention_order: Callable[[], list[int]] = _C._get_sdp_priority_order
 
+# The getters of the switches that code is known to set and reset with no ``with`` block. Early stop
+# could come between the two. Reading every switch for that would cost a tiny region 4%.
+SET_BY_HAND = (
+    torch.get_default_dtype, _C._get_deterministic_algorithms, _C._get_float32_matmul_precision,
+    _C._get_cudnn_enabled, _C._get_cudnn_allow_tf32, _C._get_cudnn_deterministic,
+    _C._get_mkldnn_enabled, _C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled,
+)  # fmt: skip
+
 # Each has a ``_get_`` and a ``_set_`` function of this name, in the releases that have it.
 _PAIRS = {
     "attention backend": ["sdp_priority_order", "rocm_fa_preferred_backend"],
@@ -65,6 +73,7 @@ _ODD_PAIRS = [
 def _if_readable(read: Callable[[], Any]) -> Callable[[], Any]:
     """From 2.9 the old precision getters raise once the new setters have been used."""
 
+    @functools.wraps(read)
     def guarded() -> Any:
         try:
             return read()

@@ -112,9 +112,9 @@ class Reading:
 
     def is_in_place(self) -> bool:
         """Whether all that could be put back is as it was."""
-        return (
-            self.has_same_entries() and self.flags_now() == self.flags and self.has_same_buffers()
-        )
+        if not self.has_same_entries() or bytes(map(_requires_grad, self.parameters)) != self.flags:
+            return False
+        return not self.copies or self.has_same_buffers()
 
     def has_strayed(self) -> bool:
         return not self.is_in_place()

@@ -26,3 +26,7 @@ KINDS: tuple[type[State], ...] = (
     Modules, Containers, Replaced, Tensors, UnseenWrites, Gradients, Variables, Arrays,
     NamedContents, Hooks, HiddenDropout, TorchStreams, OtherStreams, Settings, ContextVariables,
 )  # fmt: skip
+# If the reach ``is_simple``, on the CPU, only these can find anything, and only they are asked.
+USUAL_KINDS = {
+    Modules, Tensors, Gradients, Hooks, TorchStreams, OtherStreams, Settings, ContextVariables,
+}  # fmt: skip

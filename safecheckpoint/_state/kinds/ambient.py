@@ -12,6 +12,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from ..._torch.devices import accelerator_type, autocast_devices
 from ..._torch.modes import count_function_modes, function_modes, set_function_modes
 from ..._torch.settings import (
+    SET_BY_HAND,
     UNREADABLE,
     Setting,
     attention_order,
@@ -38,7 +40,7 @@ _SETTINGS = "the process's settings"
 class _Table(NamedTuple):
     settings: list[Setting]  # The thread's come first. They have no name: no other thread waits.
     getters: list[Callable[[], object]]  # of the same
-    first_shared: int  # the index of the first that is the whole process's
+    watched: list[bool]  # whether each is one of ``SET_BY_HAND``
     attention_order: int  # the index of that one
 
 
@@ -53,10 +55,10 @@ def _table(accelerator: str | None) -> _Table:
             settings.append(("", functools.partial(get, device), functools.partial(put, device)))
     settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
     settings += thread_settings()
-    first_shared = len(settings)
     settings += process_settings()
     getters = [get for _, get, _ in settings]
-    return _Table(settings, getters, first_shared, getters.index(attention_order))
+    watched = [getattr(get, "__wrapped__", get) in SET_BY_HAND for get in getters]
+    return _Table(settings, getters, watched, getters.index(attention_order))
 
 
 @dataclass(eq=False, slots=True)
@@ -95,13 +97,14 @@ class Ambient:
         self.apply()
         _leave_autocast()
 
-    def has_other_shared_values(self) -> bool:
-        """Whether a setting of the whole process differs from this record."""
-        first = self.table.first_shared
-        return list(map(_call, self.table.getters[first:])) != self.values[first:]
+    def has_strayed(self) -> bool:
+        """Whether a setting that code sets and resets by hand differs from this record."""
+        watched = self.table.watched
+        now = map(_call, compress(self.table.getters, watched))
+        return list(now) != list(compress(self.values, watched))
 
 
-_usual = [Ambient(_Table([], [], 0, 0), [], [])]
+_usual = [Ambient(_Table([], [], [], 0), [], [])]
 
 
 def _leave_autocast() -> None:
@@ -146,7 +149,7 @@ class Settings(State):
         replay.undo(_leave_autocast)
         torch.autocast_increment_nesting()
         if today is then:
-            replay.watch(then.has_other_shared_values, today.apply)
+            replay.watch(then.has_strayed, today.apply)
             return
         replay.undo(today.apply)
         if names := then.apply():

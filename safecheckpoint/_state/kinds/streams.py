@@ -24,7 +24,15 @@ from ..._base.tensors import is_capturing
 from ..._torch.devices import accelerator_module, accelerator_type
 from .. import exempt
 from ..forward import Forward
-from ..generators import CPU_STREAM, GLOBAL_STREAMS, TORCH, Stream, same_state, stream_of
+from ..generators import (
+    CPU_STREAM,
+    GLOBAL_STREAMS,
+    TORCH,
+    Stream,
+    global_states,
+    same_state,
+    stream_of,
+)
 from ..locks import has_other_forwards
 from ..names import is_torchs, uses_of
 from ..reach import Reach
@@ -67,33 +75,48 @@ def _rewind(stream: Stream, state: object, was_drawn: bool, replay: Replay) -> N
         stream.write(state)
 
 
-def _leave(streams: Sequence[Stream], are_doubtful: bool, replay: Replay) -> None:
-    """For streams that are not rewound. One that moves while no other thread runs was used."""
-    todays, clocks = [(stream, stream.read()) for stream in streams], other_clocks()
+def _states_of(streams: Sequence[Stream]) -> Sequence[object]:
+    return global_states() if streams is GLOBAL_STREAMS else [stream.read() for stream in streams]
 
-    def used() -> list[tuple[Stream, object]]:
-        moved = [each for each in todays if not same_state(each[0].read(), each[1])]
-        return [] if not moved or have_others_run(clocks) else moved
 
-    def restore() -> None:
-        for stream, today in used():
+def _moved(streams: Sequence[Stream], states: Sequence[object]) -> list[tuple[Stream, object]]:
+    """Those that no longer have these states, each with its own."""
+    if (now := _states_of(streams)) is states:
+        return []
+    triples = zip(streams, states, now, strict=True)
+    return [(stream, then) for stream, then, today in triples if not same_state(then, today)]
+
+
+class _Left:
+    """Streams that are not rewound. One that moves while no other thread runs was used."""
+
+    def __init__(self, streams: Sequence[Stream], replay: Replay) -> None:
+        self._streams, self._states, self._clocks = streams, _states_of(streams), other_clocks()
+        replay.undo(self._restore_used)
+
+    def _used(self) -> list[tuple[Stream, object]]:
+        moved = _moved(self._streams, self._states)
+        return [] if not moved or have_others_run(self._clocks) else moved
+
+    def _restore_used(self) -> None:
+        for stream, today in self._used():
             stream.write(today)
 
-    def object_to_a_use() -> None:
-        for stream, _ in used():
-            raise replay.site.error(
+    def doubt(self, replay: Replay) -> None:
+        """They may be needed after all, which a failure or a use will show."""
+        replay.skip()
+        for stream, today in zip(self._streams, self._states, strict=True):
+            replay.undo_if_failed(functools.partial(_set, stream, today))
+        if replay.can_retry:
+            replay.after_run(functools.partial(self._object_to_a_use, replay.site))
+
+    def _object_to_a_use(self, site: Site) -> None:
+        for stream, _ in self._used():
+            raise site.error(
                 f"the recompute drew other numbers from {stream.name} than the forward",
                 "another thread ran during the forward, so the draws were taken for that thread's",
                 "give the function a generator of its own, as an argument",
             )
-
-    replay.undo(restore)
-    if are_doubtful:
-        replay.skip()
-        for stream, today in todays:
-            replay.undo_if_failed(functools.partial(_set, stream, today))
-        if replay.can_retry:
-            replay.after_run(object_to_a_use)
 
 
 @dataclass(eq=False)
@@ -156,7 +179,7 @@ class TorchStreams(State):
         # With no second attempt, a dropout's gradient counts for more than a loader's numbers.
         is_needed = replay.attempt.everything or not replay.can_retry
         if self.is_doubtful and not is_needed:
-            _leave(self.streams, True, replay)
+            _Left(self.streams, replay).doubt(replay)
             return
         for stream, state, was_drawn in zip(self.streams, self.states, self.drawn, strict=True):
             _rewind(stream, state, was_drawn, replay)
@@ -200,45 +223,51 @@ class OtherStreams(State):
 
     is_data = False
 
-    pairs: list[tuple[Stream, object]]  # each stream with its state before the forward
+    # At first all of them. After the forward, those that it did not move: a function that seeds
+    # one may still draw from it.
+    streams: Sequence[Stream]
+    states: Sequence[object]  # theirs, before the forward
     reach: Reach | None  # until the forward ends
     clocks: Clocks  # the other threads', before the forward
-    doubtful: Sequence[Stream] = ()  # those that another thread may have moved
-    # Those that did not move. A function that seeds one may still draw from it.
-    unmoved: Sequence[Stream] = ()
+    moved: Sequence[tuple[Stream, object]] = ()  # each with its state before the forward
+    doubtful: Sequence[Stream] = ()  # those of them that another thread may have moved
 
     @property
     def resources(self) -> Sequence[Hashable]:  # type: ignore[override]
-        return [stream.key for stream, _ in self.pairs]
+        return [stream.key for stream, _ in self.moved]
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        streams: Iterable[Stream] = GLOBAL_STREAMS
+        streams: Sequence[Stream] = GLOBAL_STREAMS
         if reach.others or exempt.whole:
             found = (*filter(None, (stream_of(value) for value, _, _ in reach.others)), *streams)
-            streams = {each.key: each for each in found if each.key not in exempt.whole}.values()
-        return (cls([(stream, stream.read()) for stream in streams], reach, other_clocks()),)
+            wanted = tuple({s.key: s for s in found if s.key not in exempt.whole}.values())
+            streams = streams if wanted == streams else wanted
+        return (cls(streams, _states_of(streams), reach, other_clocks()),)
 
     def seal(self, forward: Forward) -> None:
-        reach, self.reach, pairs = self.reach, None, self.pairs
-        assert reach is not None
-        self.pairs = [each for each in pairs if not same_state(each[0].read(), each[1])]
-        moved = [stream for stream, _ in self.pairs]
-        self.unmoved = [stream for stream, _ in pairs if stream not in moved]
-        if moved and have_others_run(self.clocks):
+        reach, self.reach = self.reach, None
+        if not (pairs := _moved(self.streams, self.states)) or reach is None:
+            return
+        self.moved, moved = pairs, [stream for stream, _ in pairs]
+        self.streams, self.states = [stream for stream in self.streams if stream not in moved], ()
+        if have_others_run(self.clocks):
             self.doubtful = [stream for stream in moved if not _is_named(stream, reach)]
             if self.doubtful:
                 forward.may_have_written()
 
     def rewind(self, replay: Replay) -> None:
+        # Before the forward has ended, any of them may have moved.
+        moved = self.moved if self.reach is None else zip(self.streams, self.states, strict=True)
         doubtful = () if replay.attempt.everything else self.doubtful
-        for stream, state in self.pairs:
+        for stream, state in moved:
             if stream not in doubtful:
                 _rewind(stream, state, True, replay)
                 replay.note(stream.name)
         if doubtful:
-            _leave(doubtful, True, replay)
-        _leave(self.unmoved, False, replay)
+            _Left(doubtful, replay).doubt(replay)
+        if self.reach is None:
+            _Left(self.streams, replay)
 
 
 def _is_named(stream: Stream, reach: Reach) -> bool:

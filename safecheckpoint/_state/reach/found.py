@@ -109,6 +109,18 @@ class Reach(NamedTuple):
     # What the walk does not look into, such as generators and arrays; with a name and a role.
     others: Sequence[tuple[object, str, Role]]
 
+    def is_simple(self) -> bool:
+        """Whether it is only modules with flat entries, and tensors that are passed."""
+        has_more = (
+            self.entries
+            or self.variables
+            or self.others
+            or self.opaque
+            or self.oversized
+            or self.data
+        )
+        return not (has_more or any(found.is_owned for found in self.tensors.values()))
+
     def parameters(self) -> list[Tensor]:
         """Those of all the modules, in focus or not."""
         readings = [reading for visit in self.visits for reading in visit.readings()]
