@@ -25,6 +25,7 @@ __all__ = [
     "check_backward_validity",
     "checkpoint",
     "checkpoint_sequential",
+    "cover",
     "create_selective_checkpoint_contexts",
     "detach_variable",
     "get_device_states",
@@ -56,6 +57,7 @@ _HOMES = {
     "budget": "._saved.budget",
     "checkpoint": "._checkpoint",
     "checkpoint_sequential": "._checkpoint",
+    "cover": "._patch",
     "is_patched": "._patch",
     "is_recomputing": "._state",
     "leave_alone": "._state",
@@ -87,6 +89,7 @@ if _typing.TYPE_CHECKING:
     from ._base.errors import CheckpointError, CheckpointWarning, ReentrantDepthError
     from ._checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
     from ._options import options
+    from ._patch.functions import cover
     from ._patch.switch import is_patched, patch, unpatch
     from ._report import Report, report
     from ._saved.budget import budget

@@ -19,6 +19,7 @@ from ._base.sizes import format_size
 
 WITHIN_BUDGET = "within the budget"
 OURS = "safecheckpoint"
+LEFT_ALONE = "its own backward"  # the engine of a Function that is not covered
 
 _DATA_VERSION = 1
 _STORED_NAMES = 32
@@ -144,11 +145,7 @@ class Report:
         if not (rows := self.rows):
             return _NOTHING_HAPPENED
         lines = _table([row for row in rows if row["engine"] == OURS])
-        lines += [
-            _printable(f"{_place(row)} went to {row['engine']}: {row['reason']}.")
-            for row in rows
-            if row["engine"] != OURS
-        ]
+        lines += [_printable(_sentence(row)) for row in rows if row["engine"] != OURS]
         if self._peak is not None:
             lines.append(f"peak memory: {format_size(self._peak)}")
         return "\n".join(lines)
@@ -243,6 +240,11 @@ def note_elsewhere(site: Site, engine: str, reason: str) -> None:
             report._elsewhere[key] = report._elsewhere.get(key, 0) + 1
 
 
+def note_left_alone(site: Site, reason: str) -> None:
+    """Count a Function's recompute or nested backward that is neither rewound nor checked."""
+    note_elsewhere(site, LEFT_ALONE, reason)
+
+
 def note_peak(size: int) -> None:
     """Record a measured peak of memory. A report shows the highest."""
     with _lock:
@@ -263,6 +265,12 @@ class _Column:
 
 def _place(row: RowData) -> str:
     return f"{row['name']} at {os.path.basename(row['file'])}:{row['line']}"
+
+
+def _sentence(row: RowData) -> str:
+    if row["engine"] == LEFT_ALONE:
+        return f"{_place(row)} was left alone in its backward: {row['reason']}."
+    return f"{_place(row)} went to {row['engine']}: {row['reason']}."
 
 
 def _per_call(size: int, row: RowData) -> str:

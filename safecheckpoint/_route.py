@@ -50,8 +50,11 @@ def note_elsewhere(function: Callable[..., object], engine: str, reason: str) ->
 
 def note_original(function: Callable[..., object], owner: str) -> None:
     """``engine_for`` has left this call to ``owner``, whose checkpoint the program called."""
-    asked_by = "runs are being compared" if routing.forced else 'patch(reentrant="torch") is on'
-    note_elsewhere(function, owner, asked_by)
+    note_elsewhere(function, owner, why_original())
+
+
+def why_original() -> str:
+    return "runs are being compared" if routing.forced else 'patch(reentrant="torch") is on'
 
 
 def note_plain(function: Callable[..., object]) -> None:

@@ -132,17 +132,42 @@ def random_tracker():
 
 
 def memory_options():
-    library.configure(None, checkpoint_in_cpu=True)
+    """These calls used to be left to DeepSpeed, unchecked."""
+
+    def program(ckpt):
+        blocks, h = nn.ModuleList(with_norm() for _ in range(2)), torch.randn(6, 8)
+        for block in blocks:
+            h = ckpt(block, h * 2)
+        h.square().sum().backward()
+        return blocks
+
+    partition = {"partition_activations": True}
+    contiguous = {**partition, "contiguous_checkpointing": True, "num_checkpoints": 2}
+    # On the CPU, DeepSpeed loses its inputs if it offloads them without partitioning them.
+    offloaded = {**partition, "checkpoint_in_cpu": True}
     try:
-        with safecheckpoint.report() as seen, pytest.warns(CheckpointWarning) as caught:
-            outputs = [library.checkpoint(torch.sin, leaf()) for _ in range(2)]
+        for options in (offloaded, partition, contiguous, {"synchronize": True}):
+            for ckpt in (library.checkpoint, library.non_reentrant_checkpoint):
+                library.configure(None, **options)
+                (row,) = assert_same(program, ckpt).rows
+                assert " via " in row["name"] and row["recomputed"] == 2
     finally:
         library.configure(None)
-    (warning,) = [warning for warning in caught if warning.category is CheckpointWarning]
-    assert "cpu_checkpointing" in str(warning.message)
-    assert type(outputs[0].grad_fn).__name__ == "CheckpointFunctionBackward"
-    (row,) = seen.rows
-    assert (row["file"], row["engine"], row["calls"]) == (__file__, "DeepSpeed", 2)
+
+
+def constant_outputs():
+    """A constant among the outputs used to need no gradient, so that the backward raised."""
+
+    def program(ckpt):
+        block, x = with_norm(), leaf()
+        outputs = ckpt(lambda t, mask: (block(t), mask, torch.zeros(())), x, torch.ones(3))
+        outputs[2].add_(1)
+        roots = outputs[:1] if ckpt is plain else outputs
+        torch.autograd.backward(roots, [t.detach().sin() for t in roots])
+        return x.grad, block, outputs
+
+    assert_same(program, library.checkpoint)
+    assert_same(program, lambda f, *args: library.CheckpointFunction.apply(f, [], *args))
 
 
 def ways_out():

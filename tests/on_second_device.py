@@ -9,6 +9,7 @@ import second_device
 import torch
 import torch.nn.functional as F
 from helpers import assert_kept, assert_same, forget_lessons, leaf, outcome, plain, stock
+from own_checkpoints import OffloadingCheckpoint
 from second_device import NAME, Pretend
 from torch import nn
 
@@ -326,12 +327,43 @@ def llama_launches():
         assert min(extra) > 0 and max(extra) <= 10
 
 
+def covered_function():
+    def program(ckpt):
+        x = leaf()
+        with safecheckpoint.patch():
+            to_cpu(ckpt(lambda t: F.dropout(t).sin(), to_device(x))).sum().backward()
+        return x.grad, torch.rand(2, device=NAME)
+
+    assert_same(program, lambda *args: OffloadingCheckpoint.apply(*args))
+
+
+def count_in_the_second_pass():
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("tokens", to_device(torch.zeros(4)))
+
+        def forward(self, t):
+            if torch.is_grad_enabled():
+                self.tokens.add_(1)
+            return t.sin()
+
+    def program(ckpt):
+        router = Router()
+        with safecheckpoint.patch():
+            to_cpu(ckpt(router, to_device(leaf()))).sum().backward()
+        return router.tokens
+
+    assert_same(program, lambda *args: OffloadingCheckpoint.apply(*args))
+
+
 GROUPS = {
     "basics": [attention, random, buffers, autocast, one_wait, one_wait_after_the_first_step,
                late_error, strided_sample, one_time_setup, offloading, argument_is_only_read,
                opaque_wrapper, capture, rows_left_unwritten, frozen_parameter_written_through_data,
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
-               buffers_are_copied_together, side_stream],
+               buffers_are_copied_together, side_stream, covered_function],
+    "second pass": [count_in_the_second_pass],
     "llama": [llama_launches, llama],
 }  # fmt: skip
 

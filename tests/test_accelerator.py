@@ -17,7 +17,14 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a process has only one accelerator")
-@pytest.mark.parametrize("group", ["basics", pytest.param("llama", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "group",
+    [
+        "basics",
+        pytest.param("second pass", marks=pytest.mark.xfail(reason="every copy is put back")),
+        pytest.param("llama", marks=pytest.mark.slow),
+    ],
+)
 def test_on_the_second_device(group):
     if group == "llama":
         pytest.importorskip("transformers")

@@ -28,13 +28,14 @@ _undo: ExitStack | None = None  # None while the patch is off
 def patch(reentrant: str | None = None) -> AbstractContextManager[None]:
     """Make ``torch.utils.checkpoint`` run safecheckpoint, and guard nested backward calls.
 
-    It takes effect at once, in the whole process, also for references bound earlier and for the
-    other libraries' checkpoints that have an adapter. It can be repeated, and used as a ``with``
+    It takes effect at once, in the whole process, also for references bound earlier and for
+    other libraries' own checkpoints: see ``cover``. It can be repeated, and used as a ``with``
     block.
 
     Args:
         reentrant: where calls with ``use_reentrant=True`` go. ``"hooks"`` is ``checkpoint``,
-            ``"executor"`` is ``reentrant.checkpoint``, and ``"torch"`` leaves them as they are.
+            ``"executor"`` is ``reentrant.checkpoint``, and ``"torch"`` leaves them as they are,
+            and other libraries' Functions too.
             The default is ``"hooks"``, or the choice of a patch that is already on.
 
     Example::

@@ -71,6 +71,11 @@ def extend_node_class(function: Any, mixin: type) -> None:
     function._backward_cls = type(nodes.__name__, (mixin, nodes), {})
 
 
+def function_of(node: Any) -> type[torch.autograd.Function] | None:
+    """The Function that made a graph node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def engine_call_facts(*args: Any, **kwargs: Any) -> tuple[Sequence[Any], bool]:
     """From the arguments of ``ENGINE_ENTRY``: the roots, and whether it creates a graph."""
     return args[0], bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))

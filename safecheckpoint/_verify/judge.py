@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from . import no_verdict
 from .compare import STEPS, Comparison, compare, compare_repeat
-from .records import Kind, Recording, Run, Way
+from .records import LEFT_ALONE, Kind, Recording, Run, Way
 from .verification import Difference, Verification
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def judge(subject: Subject) -> Verification:
     notes = _notes(plain, again, ours, max(by_ours.tolerated, by_stock.tolerated))
     if verification.exit_code == 0:
         untested = _never_recomputed(ours)
-        if len(untested) == len(set(map(_site, ours.rows))):
+        if len(untested) == len({_site(row) for row in ours.rows if row["engine"] != LEFT_ALONE}):
             return no_verdict.never_recomputed(noun, untested[:_SHOWN_SITES])
         if (problem := no_verdict.never_finite(noun, plain)) is not None:
             return problem

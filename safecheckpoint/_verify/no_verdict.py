@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from .records import Kind, Run
+from .records import LEFT_ALONE, Kind, Run
 from .verification import Difference, Verification
 
 _OUT_OF_MEMORY = re.compile(
@@ -32,6 +32,12 @@ def plain_failed(noun: str, error: str) -> Verification:
 
 
 def nothing_to_compare(noun: str, ours: Run) -> Verification | None:
+    if ours.rows and all(row["engine"] == LEFT_ALONE for row in ours.rows):
+        return Verification(
+            2,
+            f"No verdict: the {noun} made no checkpointed call that safecheckpoint covers.",
+            notes=[f"{row['name']} was left alone: {row['reason']}." for row in ours.rows],
+        )
     if not ours.rows:
         return Verification(
             2,

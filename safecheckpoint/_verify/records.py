@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .._report import RowData
 
+# The same as in _report, which imports torch.
+LEFT_ALONE = "its own backward"
+
 
 class Way(enum.Enum):
     """What checkpointed calls do in a run. The value is how messages say it."""

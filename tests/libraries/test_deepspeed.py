@@ -11,6 +11,7 @@ SCENARIOS = [
     "return_values",
     "random_tracker",
     "memory_options",
+    "constant_outputs",
     "ways_out",
     "zero3_gathers_no_more_than_with_torchs",
     "zero3_with_kept_activations",

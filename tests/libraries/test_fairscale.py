@@ -4,11 +4,12 @@ import random
 
 import pytest
 import torch
-from helpers import Storages, assert_same, leaf, mlp, outcome, plain
+from helpers import Storages, assert_same, leaf, mlp, plain
 from torch import nn
 
 import safecheckpoint
-from safecheckpoint import CheckpointError, CheckpointWarning
+from safecheckpoint._patch import divert
+from safecheckpoint._route import Engine
 
 pytestmark = pytest.mark.needs("fairscale")
 
@@ -78,28 +79,43 @@ def test_its_conventions(library, patched):
     assert PHASES == [(True, False), (False, True), (False, False)]
 
 
-def with_its_own_batch_norm(library):
+def test_offloading_is_covered(library, patched):
+    def program(ckpt):
+        block, x = Block(), leaf()
+        if ckpt is not plain:
+            library.checkpoint_wrapper(block, offload_to_cpu=True)
+        block(block(x)).sum().backward()
+        return x.grad, list(block.buffers())
+
+    assert_same(program)
+
+
+def test_its_own_batch_norm_is_covered(library, patched, tmp_path):
+    """That layer leaves its statistics in a list for the recompute."""
     from fairscale.experimental.nn import SyncBatchNorm
 
-    return library.checkpoint_wrapper(nn.Sequential(SyncBatchNorm(8), nn.Tanh()))
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda library: library.checkpoint_wrapper(mlp(), offload_to_cpu=True), "offload_to_cpu"),
-        (with_its_own_batch_norm, "SyncBatchNorm"),
-    ],
-)
-def test_what_only_it_can_do_is_left_to_it(library, make, reason, patched):
-    block, x = make(library), leaf(2, 8, 3, 8)
-    with safecheckpoint.report() as seen, pytest.warns(CheckpointWarning, match=reason) as caught:
+    def program(ckpt):
+        block, x = nn.Sequential(SyncBatchNorm(8), Block().layers[:-1]), leaf(2, 8, 3, 8)
+        if ckpt is not plain:
+            library.checkpoint_wrapper(block)
         for _ in range(2):
-            out = block(x)
-            out.sum().backward()
-    assert sum(warning.category is CheckpointWarning for warning in caught) == 1
-    assert type(out.grad_fn).__name__ == "CheckpointFunctionBackward"
-    assert [(row["engine"], row["calls"]) for row in seen.rows] == [("fairscale", 2)]
+            block(x).square().sum().backward()
+        return x.grad, block, block[0].saved_for_2nd_fwd
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        assert_same(program)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(("engine", "steps"), [(Engine.PLAIN, 1), (Engine.ORIGINAL, 2), (None, 1)])
+def test_it_can_be_diverted(library, engine, steps):
+    block = library.checkpoint_wrapper(Block())
+    with divert(engine):
+        block(leaf(), scale=2.0).sum().backward()
+    assert (block.steps, block.layers[-1].num_batches_tracked) == (steps, 1)
+    assert block.layers[0].weight.grad is not None
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
@@ -119,17 +135,14 @@ def test_inside_a_compiled_model(library):
     assert_same(program)
 
 
-@pytest.mark.parametrize("way_out", ["detach", "patch"])
-def test_logging_in_one_pass_is_loud_and_its_ways_out_work(way_out, library):
-    """The error used to name only the executor, which fairscale's calls do not use."""
+def test_logging_in_one_pass(library, patched):
+    """It used to raise unless the tensors were detached."""
 
     class Logging(nn.Linear):
-        detaches = False
-
         def forward(self, t):
             h = super().forward(t).tanh()
             if not library.is_recomputing():
-                self.size = (h.detach() if self.detaches else h).norm().item()
+                self.size = h.norm().item()
             return h.sin()
 
     def program(ckpt):
@@ -137,10 +150,6 @@ def test_logging_in_one_pass_is_loud_and_its_ways_out_work(way_out, library):
         if ckpt is not plain:
             library.checkpoint_wrapper(block)
         block(x).sum().backward()
-        return x.grad, block.weight.grad
+        return x.grad, block, block.size
 
-    with safecheckpoint.patch(), pytest.raises(CheckpointError, match='reentrant="torch"'):
-        program(None)
-    Logging.detaches = way_out == "detach"
-    with safecheckpoint.patch(**({"reentrant": "torch"} if way_out == "patch" else {})):
-        assert outcome(program, None) == outcome(program, plain)
+    assert_same(program)

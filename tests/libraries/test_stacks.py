@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from helpers import assert_same, leaf, mlp, plain, run_code
+from helpers import assert_same, leaf, mlp, outcome, plain, run_code
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -42,7 +42,11 @@ def test_torchdiffeq(where):
         path[-1].square().sum().backward()
         return start.grad, dynamics
 
-    assert_same(program, checkpoint)
+    expected = outcome(program, plain)
+    with safecheckpoint.report() as seen:
+        assert outcome(program, checkpoint) == expected
+    assert any(row["recomputed"] for row in seen.rows)
+    assert ("OdeintAdjointMethod" in str(seen)) == (where == "adjoint")
 
 
 @pytest.mark.needs("torchsde")

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Protocol
 
-from . import autograd, composable, deepspeed, dynamo, fairscale, rebinding, torch_checkpoint
+from . import (
+    autograd,
+    composable,
+    deepspeed,
+    dynamo,
+    fairscale,
+    functions,
+    rebinding,
+    torch_checkpoint,
+)
 
 
 class Adapter(Protocol):
@@ -22,6 +31,6 @@ class Adapter(Protocol):
 
 
 # These come with ``import torch``. A surprise in one is an error, and then nothing is changed.
-REQUIRED: tuple[Adapter, ...] = (torch_checkpoint, composable, autograd, rebinding)
+REQUIRED: tuple[Adapter, ...] = (torch_checkpoint, composable, autograd, functions, rebinding)
 # Each of these waits for its target. A surprise is a warning, and skips only that adapter.
 ON_IMPORT: tuple[Adapter, ...] = (dynamo, deepspeed, fairscale)

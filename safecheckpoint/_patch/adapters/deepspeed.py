@@ -1,9 +1,9 @@
 """``deepspeed.checkpointing``: its ``checkpoint``, ``non_reentrant_checkpoint`` and Function.
 
-These never call torch's checkpoint, and share its faults: the reentrant one gives no gradients when
-its inputs are frozen, and all of them update buffers twice. Under the patch they run our engine,
-and keep DeepSpeed's conventions: inputs move to the accelerator, the model-parallel random tracker
-is rewound, and a sequence of one output is returned as that output.
+With one of its own options on, DeepSpeed's code runs, and is covered as any library's is. Otherwise
+our engine runs, which can also follow a budget, retain the graph and start from integer inputs. It
+keeps DeepSpeed's conventions: inputs move to the accelerator, the model-parallel random tracker is
+rewound, and a sequence of one output is returned as that output.
 """
 
 from __future__ import annotations
@@ -12,28 +12,21 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, nullcontext
 
 import torch
+from torch import Tensor
 
 from ... import _checkpoint
 from ..._route import Engine, engine_for, note_original
 from ..._torch.compiler import never_compiled
 from ..edits import assign, missing, redirect, unlike_expected
-from ..libraries import call_in_contexts, leave_to_library
+from ..functions import alias_of, run_covered, site_via
 
 TARGET = "deepspeed.runtime.activation_checkpointing.checkpointing"
-_OWNER = "DeepSpeed"
 _IS_REENTRANT = {"checkpoint": True, "non_reentrant_checkpoint": False}
-# What only DeepSpeed's own code can do: the module's switch, and its name in the configuration.
-_OWN_OPTIONS = {
-    "PARTITION_ACTIVATIONS": "partition_activations",
-    "CONTIGUOUS_CHECKPOINTING": "contiguous_memory_optimization",
-    "CPU_CHECKPOINT": "cpu_checkpointing",
-    "SYNCHRONIZE": "synchronize_checkpoint_boundary",
-    "PROFILE_TIME": "profile",
-}
+_OWN_OPTIONS = ("PARTITION_ACTIVATIONS", "CONTIGUOUS_CHECKPOINTING", "CPU_CHECKPOINT",
+                "SYNCHRONIZE", "PROFILE_TIME")  # fmt: skip
 
 _Function = Callable[..., object]
 
@@ -51,53 +44,41 @@ def install(undo: ExitStack) -> None:
     for name, is_reentrant in _IS_REENTRANT.items():
         entry = functools.partial(_checkpoint_entry, is_reentrant)
         redirect(undo, inspect.unwrap(getattr(library, name)), entry)
-    assign(undo, library.CheckpointFunction, "apply", classmethod(_function_entry))
+    covered = vars(library.CheckpointFunction)["apply"]
+
+    @never_compiled
+    def apply(cls: type, function: _Function, outputs: list[object], *args: object) -> object:
+        """The Function appends every output to ``outputs``, and returns only the tensors."""
+        if cls is not library.CheckpointFunction or _stays_with_library(is_reentrant=True):
+            return covered.__get__(None, cls)(function, outputs, *args)
+        output = _run(function, args, {})
+        outputs += (listed := _as_from_a_function(_listed(output), args))
+        return listed[0] if torch.is_tensor(output) else tuple(filter(torch.is_tensor, listed))
+
+    assign(undo, library.CheckpointFunction, "apply", classmethod(apply))
 
 
 @never_compiled
 def _checkpoint_entry(
     is_reentrant: bool, original: _Function, /, function: _Function, *args: object, **kwargs: object
 ) -> object:
-    if _stays_with_library(function, is_reentrant):
-        return original(function, *args, **kwargs)
-    outputs = _listed(_run(function, args, kwargs))
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    if not _stays_with_library(is_reentrant):
+        outputs = _listed(_run(function, args, kwargs))
+        if is_reentrant:
+            outputs = _as_from_a_function(outputs, (*args, *kwargs.values()))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    if not is_reentrant and engine_for(is_reentrant) is Engine.ORIGINAL:
+        note_original(function, "DeepSpeed")
+    elif not is_reentrant and torch.is_grad_enabled():
+        site = site_via("DeepSpeed", function)
+        return run_covered(functools.partial(original, **kwargs), site, function, args)
+    return original(function, *args, **kwargs)
 
 
-@never_compiled
-def _function_entry(cls: Any, function: _Function, outputs: list[object], *args: object) -> object:
-    """The Function appends every output to ``outputs``, and returns only the tensors."""
-    library = sys.modules[TARGET]
-    # A call from DeepSpeed's own checkpoint() has been left to it already.
-    is_from_library = _caller_module() == TARGET
-    is_subclass = cls is not library.CheckpointFunction
-    if is_from_library or is_subclass or _stays_with_library(function, is_reentrant=True):
-        return super(library.CheckpointFunction, cls).apply(function, outputs, *args)
-    output = _run(function, args, {})
-    outputs += (listed := _listed(output))
-    return output if torch.is_tensor(output) else tuple(filter(torch.is_tensor, listed))
-
-
-def _caller_module() -> str:
-    """The module of the nearest frame that is not ours."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("safecheckpoint."):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__"))
-
-
-def _stays_with_library(function: _Function, is_reentrant: bool) -> bool:
-    """Decide who runs the call, and say so if it is DeepSpeed."""
-    library, engine = sys.modules[TARGET], engine_for(is_reentrant)
-    if engine is Engine.ORIGINAL:
-        note_original(function, _OWNER)
-        return True
-    options = ", ".join(name for flag, name in _OWN_OPTIONS.items() if getattr(library, flag))
-    if not options or engine is Engine.PLAIN:
-        return False
-    reason = f"its activation_checkpointing configuration turns on {options}"
-    leave_to_library(function, library, _OWNER, reason, "turn that off")
-    return True
+def _stays_with_library(is_reentrant: bool) -> bool:
+    has_options = any(getattr(sys.modules[TARGET], flag) for flag in _OWN_OPTIONS)
+    engine = engine_for(is_reentrant)
+    return engine is Engine.ORIGINAL or (has_options and engine is not Engine.PLAIN)
 
 
 def _run(function: _Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -106,21 +87,36 @@ def _run(function: _Function, args: Sequence[object], kwargs: dict[str, object])
     args, kwargs = library.copy_to_device(
         (args, kwargs), device, library.is_activation_to_checkpoint
     )
-    if not (states := library.get_cuda_rng_tracker().get_states()):
-        return _checkpoint.call(function, args, kwargs, {})
-    return call_in_contexts(function, args, kwargs, nullcontext, lambda: _tracker_at(states))
+    states = library.get_cuda_rng_tracker().get_states()
+    settings = {"context_fn": lambda: (nullcontext(), _TrackerAt(states))} if states else {}
+    return _checkpoint.call(function, args, kwargs, settings)
 
 
-@contextmanager
-def _tracker_at(states: dict[str, torch.Tensor]) -> Iterator[None]:
-    tracker = sys.modules[TARGET].get_cuda_rng_tracker()
-    current = tracker.get_states()
-    tracker.set_states(dict(states))  # A copy, since the tracker writes into the dict that it has.
-    try:
-        yield
-    finally:
-        tracker.set_states(current)
+class _TrackerAt(ExitStack):
+    """It is entered again for each backward under ``retain_graph``."""
+
+    def __init__(self, states: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._states = states
+
+    def __enter__(self) -> _TrackerAt:
+        tracker = sys.modules[TARGET].get_cuda_rng_tracker()
+        self.callback(tracker.set_states, tracker.get_states())
+        tracker.set_states(dict(self._states))  # A copy, since the tracker writes into its dict.
+        return self
 
 
 def _listed(output: object) -> list[object]:
     return list(output) if isinstance(output, (tuple, list)) else [output]
+
+
+def _as_from_a_function(outputs: list[object], args: Sequence[object]) -> list[object]:
+    """Every float output of a Function needs a gradient, and callers pass them all to backward."""
+    if not any(isinstance(t, Tensor) and t.requires_grad for t in (*args, *outputs)):
+        return outputs
+    return [
+        alias_of(t)
+        if isinstance(t, Tensor) and t.is_floating_point() and not t.requires_grad
+        else t
+        for t in outputs
+    ]

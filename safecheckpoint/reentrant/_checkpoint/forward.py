@@ -52,7 +52,7 @@ def run_without_graph(
         }
         existing.update((key, found.tensor) for key, found in reach.tensors.items())
         existing.update((id(tensor), tensor) for tensor, _ in constants)
-    with torch.no_grad(), _uncached_casts(), Reads(existing) as reads:
+    with torch.no_grad(), uncached_casts(), Reads(existing) as reads:
         output = function(*args, **kwargs)
     with unobserved():
         obstacle, outputs = _obstacle_in(reads, constants), []
@@ -168,7 +168,7 @@ def _attach(
 
 
 @contextmanager
-def _uncached_casts() -> Iterator[None]:
+def uncached_casts() -> Iterator[None]:
     """On some releases, a cast cached without a graph would cut that weight's later uses off."""
     was_enabled = torch.is_autocast_cache_enabled()
     try:

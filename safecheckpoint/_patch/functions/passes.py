@@ -1,0 +1,166 @@
+"""The two calls that a library's checkpoint makes of its callable.
+
+The first is recorded, and a later one with inputs of the same shapes is its recompute. The library
+stays in charge of the inputs and the gradients, so only state is rewound and outputs are compared.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from ... import _report
+from ..._base.errors import Obstacle, Site, warn_once
+from ..._base.tensors import tensors_in, version_counter_of
+from ..._call import TOO_MANY_MODULES, Call, Rerun, recompute_checked
+from ..._check.check import of_arguments
+from ..._check.choose import Choice
+from ..._options import Options
+from ..._saved.slot import Metadata, describe, metadata_of
+from ..._state.walk import TooManyModules
+from ..._torch.compiler import never_compiled
+from ..._torch.engine import current_node
+from ..._torch.hooks import hooks_are_active
+from ..._torch.modes import unobserved
+from ..._torch.tensors import version_of
+from ...reentrant._checkpoint.forward import uncached_casts
+from .stand_in import StandIn
+
+SEEN = "safecheckpoint.covered"  # the key that marks a node whose backward has called a stand-in
+_ONLY_OUTPUTS = Choice()
+_Function = Callable[..., object]
+
+
+def site_via(owner: str, function: object) -> Site:
+    """``owner`` names the library's checkpoint, so that reports and errors show it."""
+    site = Site.of_call(function)
+    return Site(site.file, site.line, f"{site.name} via {owner}")
+
+
+def run_covered(
+    library: _Function, site: Site, function: _Function, args: Sequence[object]
+) -> object:
+    """Return ``library(stand_in, *args)``."""
+    passes = _Passes(function, site)
+    try:
+        return library(StandIn(function, passes.run), *args)
+    finally:
+        passes.is_in_forward = False
+
+
+class _Passes:
+    def __init__(self, function: _Function, site: Site) -> None:
+        self.function, self.site = function, site
+        self.is_in_forward = True
+        self.call: Call | None = None  # None if a later call is only to be run
+        self.reason = "its forward did not call the callable exactly once"  # for that
+        self.repeats_a_write = False  # whether the recompute makes one that cannot be undone
+        self.inputs: list[Metadata] | None = None  # those of the first call
+        self.versions: list[tuple[Tensor, int]] = []  # of the same, without their memory
+        self.outputs: list[Metadata] = []
+
+    @never_compiled
+    def run(self, /, *args: object, **kwargs: object) -> object:
+        run = functools.partial(self.function, *args, **kwargs)
+        with unobserved():
+            inputs = _inputs_among((*args, *kwargs.values()))
+            metadata = list(map(metadata_of, inputs))
+        if self.is_in_forward:
+            is_first, self.inputs, self.call = self.inputs is None, metadata, None
+            return self._record(args, kwargs, inputs) if is_first else run()
+        if (node := current_node()) is not None:
+            node.metadata[SEEN] = True
+        if self.call is not None and metadata == self.inputs:
+            return recompute_checked(self.call, functools.partial(self._recompute, run, inputs))
+        reason = "its backward passes other inputs than its forward" if self.call else self.reason
+        _report.note_left_alone(self.site, reason)
+        return run()
+
+    def _record(
+        self, args: Sequence[object], kwargs: dict[str, object], inputs: list[Tensor]
+    ) -> object:
+        with unobserved():
+            held = list(map(_if_holdable, args)), {k: _if_holdable(v) for k, v in kwargs.items()}
+        options = Options.of({})
+        try:
+            call = Call(self.function, *held, options, self.site, detaches_arguments=True)
+        except TooManyModules:
+            self._meet(TOO_MANY_MODULES)
+            return self.function(*args, **kwargs)
+        with unobserved():
+            counters = [version_counter_of(t) for t in inputs if not t.is_inference()]
+            self.versions = [(counter, version_of(counter)) for counter in counters]
+            call.check.sample_arguments(dict(enumerate(inputs)))
+            call.check.sample(())
+        # Only a cast without a graph does harm in the cache.
+        with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts():
+            output = self.function(*args, **kwargs)
+        with unobserved():
+            obstacle = call.seal((), None, has_users_function=True)
+            # A second attempt would find the library's own random streams moved on.
+            call.communicates = True
+            # Layers such as routers count only in the pass that has gradients.
+            call.undoes_only_seen_writes = True  # type: ignore[attr-defined]
+            outputs = tensors_in(output)
+            self.outputs = list(map(metadata_of, outputs))
+            call.check.follow(_ONLY_OUTPUTS, (), outputs)
+            call.check.sample(())
+        if obstacle is None or obstacle.can_repeat:
+            self.call = call
+        if obstacle is not None:
+            self._meet(obstacle)
+        return output
+
+    def _meet(self, obstacle: Obstacle) -> None:
+        """There is no graph to keep, so the library recomputes the call in any case."""
+        self.reason, self.repeats_a_write = obstacle.cause, obstacle.can_repeat
+        problem = "a write will be repeated" if self.call else "it is not rewound or checked"
+        announce(self.site, problem, obstacle)
+
+    def _recompute(self, run: Callable[[], object], inputs: list[Tensor], rerun: Rerun) -> object:
+        with unobserved():
+            # A library may compress its inputs, which changes the outputs by the user's own choice.
+            # An input that was overwritten is no such excuse.
+            samples = rerun.evidence.samples
+            if samples is not None and all(version_of(t) == then for t, then in self.versions):
+                samples.take(of_arguments(inputs))
+                samples.join()
+        torch.clear_autocast_cache()  # A cached cast belongs to another graph.
+        # A repeated write's version is put back afterwards, which autograd would take for a change
+        # to a saved tensor. It does not look at the versions of those that go through hooks.
+        hides_versions = self.repeats_a_write and not hooks_are_active()
+        with saved_tensors_hooks(Tensor.detach, lambda t: t) if hides_versions else nullcontext():
+            output = run()
+        with unobserved():
+            rerun.outputs = compared = []
+            for tensor, then in zip(tensors_in(output), self.outputs, strict=False):
+                # A tensor without values stands for an output that no gradient depends on.
+                compared.append(tensor if tensor.requires_grad else torch.empty(0, device="meta"))
+                if tensor.requires_grad and (now := metadata_of(tensor)) != then:
+                    rerun.evidence.other_metadata = (
+                        f"one of its outputs had {describe(then)} in the forward, but "
+                        f"{describe(now)} when recomputed"
+                    )
+        return output
+
+
+def _inputs_among(values: Iterable[object]) -> list[Tensor]:
+    """Lists and other objects are left out, since they may have grown between the passes."""
+    return [t for value in values if isinstance(value, (Tensor, tuple)) for t in tensors_in(value)]
+
+
+def _if_holdable(value: object) -> object:
+    """The library may offload a tensor or swap its data, so none may be held."""
+    return None if isinstance(value, (Tensor, tuple, list, dict)) and tensors_in(value) else value
+
+
+def announce(site: Site, problem: str, obstacle: Obstacle) -> None:
+    if Options.of({}).on_keep == "raise":
+        raise site.refusal(problem, obstacle)
+    message = f"{site}: {problem}, because {obstacle.cause}. To avoid that, {obstacle.fix}."
+    warn_once(site, obstacle.cause, message)
