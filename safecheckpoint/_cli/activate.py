@@ -19,6 +19,7 @@ from pathlib import Path
 from .. import _options, _report
 from .._patch import patch
 from .._saved import budget as _budget
+from .cover import cover_by_name
 from .run import Settings, written_at
 from .verify import folder as _verify_folder
 
@@ -32,8 +33,10 @@ def activate(is_main: bool) -> None:
     if _is_active:
         return
     _is_active = True
-    patch()
     settings = Settings.inherited()
+    if settings.cover:
+        cover_by_name(settings.cover, is_main)
+    patch()
     if settings.budget is not None or settings.peak is not None:
         _budget.scope.default = _budget.budget(settings.budget, peak=settings.peak)
     _options.scope.default = _options.options(

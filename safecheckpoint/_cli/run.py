@@ -17,7 +17,7 @@ from .._base import sizes
 from . import program
 
 SUMMARY = "run a program with torch's checkpoint replaced by a safe one"
-TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch")
+TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch", "--cover")
 # The same as in _options, which imports torch. A test holds the two together.
 LEVELS = ("default", "metadata", "exact", "none")
 
@@ -44,6 +44,8 @@ class Settings:
     on_mismatch: str | None = None
     # The ``on_keep`` for ``options``.
     on_keep: str | None = None
+    # The names of the Functions to cover.
+    cover: list[str] | None = None
 
     @classmethod
     def inherited(cls) -> Settings:
@@ -95,6 +97,14 @@ def describe(parser: argparse.ArgumentParser) -> None:
         dest="on_keep",
         help="raise an error where a call would have to keep its activations",
     )
+    parser.add_argument(
+        "--cover",
+        action="append",
+        type=_class_name,
+        metavar="NAME",
+        help="also rewind and check the autograd Function of this name, such as Recompute or "
+        "package.module.Recompute; can be repeated",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -115,6 +125,14 @@ def main(arguments: argparse.Namespace) -> int:
 
 def written_at(path: str) -> int | None:
     return os.stat(path).st_mtime_ns if os.path.isfile(path) else None
+
+
+def _class_name(text: str) -> str:
+    if not all(map(str.isidentifier, text.split("."))):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not the name of a class, such as Recompute or package.module.Recompute"
+        )
+    return text
 
 
 def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
