@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._base.errors import Obstacle, Site
-from ..._state.walk import TooManyModules, walk
+from ..._state import TooManyModules, walk
 from ..._torch.modes import unobserved
 from ..._torch.tensors import is_parameter
 from .passes import announce
@@ -40,8 +40,7 @@ def _trains_a_parameter(function: object, args: Sequence[object]) -> bool:
         reach = walk(function, args, {})
     except TooManyModules:
         return True
-    parameters = [found.tensor for found in reach.tensors.values() if is_parameter(found.tensor)]
-    parameters += [parameter for found in reach.forests for parameter in found.forest.parameters]
+    parameters = reach.parameters()
     return any(parameter.requires_grad for parameter in parameters)
 
 

@@ -22,7 +22,7 @@ from ..._check.check import of_arguments
 from ..._check.choose import Choice
 from ..._options import Options
 from ..._saved.slot import Metadata, describe, metadata_of
-from ..._state.walk import TooManyModules
+from ..._state import TooManyModules
 from ..._torch.compiler import never_compiled
 from ..._torch.engine import current_node
 from ..._torch.hooks import hooks_are_active
