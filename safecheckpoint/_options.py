@@ -50,6 +50,8 @@ class Options:
     on_mismatch: str = field(default="raise", init=False)
     # "warn" or "raise": what to do if the call cannot be replayed.
     on_keep: str = field(default="warn", init=False)
+    # False rewinds and restores only what torch's checkpoint does.
+    rewind: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
         merged: dict[str, object] = {"determinism_check": "default"}
@@ -105,7 +107,7 @@ _last: list[tuple[tuple[object, ...], Options | None]] = [((), None)]
 class Defaults:
     """The context manager that ``options`` returns."""
 
-    values: dict[str, str]  # the options that were given, by name
+    values: Mapping[str, object]  # the options that were given, by name
 
     def __enter__(self) -> None:
         scope.enter(self)
@@ -122,6 +124,7 @@ def options(
     determinism_check: str | None = None,
     on_mismatch: str | None = None,
     on_keep: str | None = None,
+    rewind: bool | None = None,
 ) -> Defaults:
     """Set defaults for the checkpointed calls that are made inside the ``with`` block.
 
@@ -135,6 +138,9 @@ def options(
             differs from its forward.
         on_keep: ``"warn"`` (the default), or ``"raise"`` to make it an error that a call cannot be
             replayed and would keep its activations.
+        rewind: ``False`` to recompute as torch's checkpoint does, for a program that is written for
+            two passes. Only torch's random streams and autocast are then rewound, nothing else is
+            restored, and a budget keeps nothing. The recompute is still checked.
 
     Example::
 
@@ -145,7 +151,9 @@ def options(
     values = {name: value for name, value in given.items() if value is not None}
     for name, value in values.items():
         _require_choice(name, value)
-    return Defaults(values)
+    if rewind is not None and not isinstance(rewind, bool):
+        raise TypeError(f"rewind must be True or False, not {rewind!r}.")
+    return Defaults(values if rewind is None else {**values, "rewind": rewind})
 
 
 def _require_choice(name: str, value: object) -> None:

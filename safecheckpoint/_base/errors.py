@@ -46,6 +46,8 @@ class Obstacle(NamedTuple):
     fix: str  # completes "to save the memory, ..."
     # Whether a recompute would only repeat a write, as torch's does, and could still be checked.
     can_repeat: bool = False
+    # Whether only a version has moved. The next call is watched, and tells the user if need be.
+    is_unsure: bool = False
 
 
 BACKWARD_INSIDE = Obstacle(

@@ -27,6 +27,15 @@ class SiteMemory:
     is_written: dict[str, bool] = field(default_factory=dict)
     # The large tensors that it replaces, by name, and whether a read of one could be seen.
     replaces: dict[str, bool] = field(default_factory=dict)
+    # The tensors that it writes, by name: whether that is a load, or None until a call is watched.
+    is_load: dict[str, bool | None] = field(default_factory=dict)
+    # Whether its next call is watched for loads, and whether all are. See ``_state/loads.py``.
+    is_in_doubt: bool = False
+    has_loads: bool = False
+    # Whether it is written for two passes: it loads its weights in each, or its recompute takes
+    # back what its forward has put aside. Its first attempt is then the one that rewinds no data.
+    streams_weights: bool = False
+    takes_back: bool = False
 
 
 _memories = Lessons[SiteMemory]()

@@ -129,6 +129,14 @@ def storages_of(tensors: Iterable[Tensor]) -> set[StorageKey]:
     return found
 
 
+def memory_key(tensor: Tensor) -> int:
+    """Tells one storage from another, for as long as both live."""
+    try:
+        return storage_key(tensor.untyped_storage())
+    except (RuntimeError, ValueError):  # It has no storage, or is lazy.
+        return id(tensor)
+
+
 def total_bytes(storages: Iterable[StorageKey]) -> int:
     return sum(size for _, _, size in storages)
 

@@ -18,17 +18,29 @@ from .. import _report
 from .._base.errors import Obstacle, Site
 from .._base.samples import Samples
 from .._base.site_memory import memory_of_site
-from .._base.tensors import is_capturing
+from .._base.tensors import is_capturing, tensors_in
 from .._check.check import Check, of_arguments, of_outputs
 from .._check.messages import Clues
 from .._check.verdict import Evidence, Finding, Verdict
 from .._options import Options
-from .._state import Attempt, Forward, Reach, Replay, Snapshot, is_recomputing, walk
+from .._state import (
+    Attempt,
+    Forward,
+    Leaves,
+    Loads,
+    Reach,
+    Replay,
+    Snapshot,
+    is_recomputing,
+    walk,
+    walk_arguments,
+)
 from .._torch.devices import accelerator_type
 from .._torch.distributed import collectives_started, is_distributed
 from .._torch.engine import current_backward_id, next_sequence_number
 from .._torch.hooks import hooks_are_active
 from .._torch.modes import torch_function_switch, unobserved
+from .two_passes import Doubts, learn_from_forward, learn_from_recompute
 
 TOO_MANY_MODULES = Obstacle(
     "it can reach too many modules for their state to be recorded",
@@ -73,6 +85,11 @@ class Outcome:
 
 
 class Call:
+    # Few calls set these, so the others do not pay for them.
+    doubts: Doubts | None = None  # the forward's writes that may have been loads
+    # Whether a write that only the recompute makes is to stand, as a router's count of tokens does.
+    undoes_only_seen_writes = False
+
     def __init__(
         self,
         function: object,
@@ -95,15 +112,15 @@ class Call:
         # A block out of focus can make a region keep its activations, and is found by its graph.
         may_focus = self._may_skip and options.on_keep == "warn" and not detaches_arguments
         with unobserved():
-            reach = walk(
-                function,
-                args,
-                kwargs,
-                site if may_focus else None,
-                self.is_nested,
-                detaches_arguments,
-            )
+            if options.rewind:
+                focus = site if may_focus else None
+                reach = walk(function, args, kwargs, focus, self.is_nested, detaches_arguments)
+            else:
+                reach = walk_arguments(function, args, kwargs, self.is_nested, detaches_arguments)
             forward = self._new_forward()
+            if options.rewind and (self.memory.is_in_doubt or self.memory.has_loads):
+                forward.loads = Loads(_activations_among(args))
+                forward.modes.append(forward.loads)
             self.snapshot, self._frozen = Snapshot(reach, forward), reach.call
         # These two hold live objects, and are dropped when the forward ends.
         self.reach: Reach | None = reach
@@ -116,16 +133,17 @@ class Call:
         # The same goes for set-up: a forward that has turned a flag, and may have written something
         # that is not rewound. Turning the flag back would repeat that write.
         self._is_set_up = False
+        self.has_turned_a_flag = False
         self._collectives = collectives_started() if self.communicates else None
         # A call inside a recompute is thrown away with it, and counts for nothing.
         self.row = None if is_recomputing() else _report.row_for(site)
 
     def _new_forward(self) -> Forward:
-        preserves = self.options.preserve_rng_state
-        first_node = next_sequence_number()
+        options, first_node = self.options, next_sequence_number()
         return Forward(
-            self.site, self.memory, preserves, self.accelerator, self.communicates, first_node
-        )
+            self.site, self.memory, options.preserve_rng_state, options.rewind, self.accelerator,
+            self.communicates, first_node,
+        )  # fmt: skip
 
     def seal(
         self, outputs: Sequence[Tensor], saved: set[int] | None, has_users_function: bool
@@ -139,7 +157,11 @@ class Call:
         forward.end_node, forward.outputs = next_sequence_number(), outputs
         forward.saved = saved
         obstacle = self.snapshot.seal(forward)
-        self.writes = tuple(forward.writes)
+        self.writes, self.has_turned_a_flag = tuple(forward.writes), forward.has_turned_a_flag
+        if forward.loads is not None:
+            learn_from_forward(forward, forward.loads)
+        elif forward.doubts:
+            self.doubts = Doubts(forward)
         if self.is_nested:
             self._packed = self.check.sample_arguments(reach.packed())
         if self._collectives is not None:
@@ -156,12 +178,22 @@ class Call:
     def _is_on_trial(self) -> bool:
         return not self.memory.trusted.issuperset(self.writes)
 
+    def is_for_two_passes(self) -> bool:
+        """Whether the program is known, or seen by now, to count on what its recompute does."""
+        memory = self.memory
+        if memory.streams_weights or memory.takes_back or not self.options.rewind:
+            return True
+        return self.doubts is not None and self.doubts.is_overwritten()
+
     def first_attempt(self) -> Attempt:
-        keeps_writes = (self.skips_code or self._is_set_up) and bool(self.writes)
-        return Attempt(not self._may_skip, keeps_writes)
+        if self.is_for_two_passes():
+            return Attempt(not self._may_skip, Leaves.ALL)
+        leaves_writes = self.writes and (self.skips_code or self._is_set_up)
+        return Attempt(not self._may_skip, Leaves.WRITES if leaves_writes else None)
 
     def clues(self, replay: Replay) -> Clues:
-        return Clues(replay.causes(), replay.suspects(), list(filter(None, self.writes)))
+        writes = list(filter(None, self.writes)) if self.options.rewind else []
+        return Clues(replay.causes(), replay.suspects(), writes, bool(replay.rewound))
 
     def attempt(
         self,
@@ -174,6 +206,9 @@ class Call:
         # The other ranks would not repeat their part of a collective.
         can_retry = not self.communicates and self.check.takes_samples()
         replay = Replay(attempt, self.site, can_retry, first is not None or self._is_on_trial())
+        if attempt.leaves is Leaves.ALL:
+            replay.streams_weights = self.memory.streams_weights or not self.options.rewind
+        replay.leaves_other_tensors = self.undoes_only_seen_writes
         if first is not None:
             replay.unpacked = first.replay.unpacked
         outcome = Outcome(replay)
@@ -184,8 +219,8 @@ class Call:
             function = self._frozen.thaw(None, replay, "")
             evidence = Evidence(self.check.blank())
             rerun = Rerun(function, replay, evidence, first is None, must_finish)
-            if attempt.keeps_writes:
-                self._restore_all_after(function, replay)
+            if attempt.leaves and self.options.rewind:
+                self._step_back(function, replay)
             return functools.partial(self._run_and_judge, run, rerun, outcome)
 
         try:
@@ -203,6 +238,8 @@ class Call:
         with self._switch():
             outcome.result = run(rerun)
         with unobserved():
+            if replay.loads is not None or replay.take_backs:
+                learn_from_recompute(replay, rerun.saved.values(), self.doubts)
             for object_if_wrong in replay.objections:
                 object_if_wrong()
             if (samples := evidence.samples) is not None:
@@ -228,6 +265,15 @@ class Call:
         verdict.judge()
         return None if verdict.finding is Finding.SAME else verdict
 
+    def _step_back(self, function: functools.partial[object], replay: Replay) -> None:
+        """For an attempt that leaves data as it is: find out what of its own writes must stand."""
+        memory = self.memory
+        if replay.attempt.leaves is Leaves.ALL and (memory.has_loads or not memory.takes_back):
+            replay.loads = loads = Loads(_activations_among(function.args))
+            replay.run_inside(loads.run)
+        if not (memory.streams_weights or memory.takes_back):
+            self._restore_all_after(function, replay)
+
     def _restore_all_after(self, function: functools.partial[object], replay: Replay) -> None:
         """What the forward made was not there to be recorded, and this attempt may write to it."""
         reach, forward = walk(function.func, function.args, function.keywords), self._new_forward()
@@ -237,11 +283,17 @@ class Call:
             try:
                 run()
             finally:
-                with unobserved():
-                    obstacle = snapshot.seal(forward)
-                    snapshot.put_back(for_good)
-                    reach.call.thaw(None, for_good, "")
+                obstacle = None
+                if not (replay.streams_weights or replay.has_taken_back):
+                    with unobserved():
+                        obstacle = snapshot.seal(forward)
+                        snapshot.put_back(for_good)
+                        reach.call.thaw(None, for_good, "")
             if obstacle is not None:
                 raise self.site.refusal("it cannot be replayed", obstacle)
 
         replay.run_inside(run_and_restore)
+
+
+def _activations_among(args: Sequence[object]) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(args) if tensor.requires_grad]

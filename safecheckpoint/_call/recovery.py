@@ -2,8 +2,9 @@
 
 Rewinding can itself be what is wrong. State that was skipped as unused may have been needed. Or
 set-up code has marked itself as done in a place that is out of reach, such as a cache, so that
-undoing its work leaves it half done. So a recompute that does not agree exactly is tried in those
-other ways. If none agrees exactly, the verdict on the closest says whether the run may go on.
+undoing its work leaves it half done. Or the program is written for two passes. So a recompute that
+does not agree exactly is tried in those other ways, at most three in all. If none agrees exactly,
+the verdict on the closest says whether the run may go on.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import torch
 
 from .._base.errors import add_note, warn_once
 from .._check.verdict import Finding
-from .._state import Attempt
+from .._state import Attempt, Leaves
 from .._torch.modes import unobserved
 from .call import Call, Outcome, Rerun
 
@@ -32,8 +33,12 @@ def recompute_checked(call: Call, run: Callable[[Rerun], T]) -> T:
     outcomes = [call.attempt(run, call.first_attempt())]
     try:
         outcome = outcomes[0] if outcomes[0].is_exact else _recover(call, run, outcomes)
-        if outcome.replay.is_trial and not outcome.replay.attempt.keeps_writes:
+        if outcome.replay.is_trial and not outcome.replay.attempt.leaves:
             call.memory.trusted.update(call.writes)
+        elif outcome.replay.attempt.leaves and call.options.rewind:
+            call.memory.streams_weights |= outcome.replay.streams_weights
+            call.memory.has_loads |= outcome.replay.streams_weights
+            call.memory.takes_back |= outcome.replay.has_taken_back
         for message in outcome.replay.warnings:
             warn_once(call.site, message, f"{call.site}: {message}.")
         if call.row is not None:
@@ -56,7 +61,7 @@ def _recover(call: Call, run: Callable[[Rerun], object], outcomes: list[Outcome]
     may_retry = first.replay.can_retry and not isinstance(first.error, torch.OutOfMemoryError)
     for attempt in _other_ways(call, first) if may_retry else ():
         if try_again(attempt).is_exact:
-            call.memory.rewinds_everything |= not attempt.keeps_writes and first.replay.has_skipped
+            call.memory.rewinds_everything |= not attempt.leaves and first.replay.has_skipped
             return outcomes[-1]
     best = _closest(outcomes)
     if may_retry and best.verdict is not None and best.verdict.outputs_could_decide:
@@ -72,23 +77,25 @@ def _recover(call: Call, run: Callable[[Rerun], object], outcomes: list[Outcome]
 def _other_ways(call: Call, first: Outcome) -> Iterator[Attempt]:
     is_tolerable = first.finding < Finding.UNDECIDED or not call.check.values_count
     is_as_usual = call.memory.is_inexact and is_tolerable and first.error is None
-    if is_as_usual or first.finding is Finding.LOSSY_HOOKS:
+    if is_as_usual or first.finding is Finding.LOSSY_HOOKS or not call.options.rewind:
         return
     replay = first.replay
-    keeps_writes = replay.attempt.keeps_writes
-    if replay.has_skipped:
-        yield Attempt(everything=True, keeps_writes=keeps_writes)
-    if replay.has_repeated_a_write:
-        yield Attempt(everything=True, keeps_writes=True, keeps_flags=True)
-    elif call.writes:
-        yield Attempt(everything=True, keeps_writes=not keeps_writes)
+    leaves = replay.attempt.leaves
+    if replay.has_skipped and not replay.must_step_back:
+        yield Attempt(everything=True, leaves=leaves)
+    if replay.must_step_back:
+        yield Attempt(everything=True, leaves=Leaves.ALL)
+    elif leaves:
+        yield Attempt(everything=True)
+    elif call.has_turned_a_flag:
+        yield Attempt(everything=True, leaves=Leaves.WRITES)
+    elif call.writes or replay.rewound:
+        yield Attempt(everything=True, leaves=Leaves.ALL)
 
 
 def _closest(outcomes: list[Outcome]) -> Outcome:
     """The fullest rewind, unless another attempt is within rounding and that one is not."""
-    fullest = next(
-        (o for o in reversed(outcomes) if not o.replay.attempt.keeps_writes), outcomes[0]
-    )
+    fullest = next((o for o in reversed(outcomes) if not o.replay.attempt.leaves), outcomes[0])
     return next((o for o in (fullest, *outcomes) if o.finding <= Finding.ROUNDING), fullest)
 
 

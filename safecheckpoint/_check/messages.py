@@ -14,6 +14,7 @@ _GUESS = (
     "iterator, a thread-local, a tensor written through .data, a hook that was added or removed, "
     "or a random generator inside a library"
 )
+_NOT_REWOUND = "something that it reads has changed, and rewind=False or --no-rewind leaves it so"
 _LEAVE_IT = "make sure that it reads the same in the backward as in the forward"
 _OTHER_PATH = (
     f"If the passes differ by design (TorchScript, varying shapes), {USE_EXECUTOR}. For another "
@@ -28,6 +29,10 @@ _GO_ON = (
     'If the difference does no harm, `with safecheckpoint.options(on_mismatch="warn"):` or '
     "`safecheckpoint run --on-mismatch warn` lets the run go on."
 )
+NO_REWIND = (
+    "For a whole program that is written for two passes, use "
+    "`with safecheckpoint.options(rewind=False):` or `safecheckpoint run --no-rewind`."
+)
 
 
 class Clues(NamedTuple):
@@ -36,6 +41,7 @@ class Clues(NamedTuple):
     causes: Sequence[str]  # the changes that should have been rewound and could not be
     suspects: Sequence[str]  # the changed lists, dicts and objects that are never rewound
     writes: Collection[str]  # what the forward wrote, which was rewound
+    has_rewound: bool  # whether anything was
 
     def seen(self) -> str:
         if self.causes or not self.suspects:
@@ -55,11 +61,11 @@ class Clues(NamedTuple):
 
     def on_writes(self) -> str:
         if not self.writes:
-            return ""
+            return f" {NO_REWIND}" if self.has_rewound else ""
         return (
             f" What its forward wrote to {_first_of(sorted(self.writes))} was rewound. If the "
             "recompute is meant to see or to change that, exempt it with "
-            "safecheckpoint.leave_alone(obj, name)."
+            f"safecheckpoint.leave_alone(obj, name). {NO_REWIND}"
         )
 
 
@@ -71,6 +77,8 @@ def mismatch_error(
     check: Check, problem: str, clues: Clues, same_path: bool, can_go_on: bool = False
 ) -> CheckpointError:
     """``same_path`` says that both passes saved the same kinds of tensors, and as many."""
+    if not check.options.rewind:
+        return check.site.error(problem, _NOT_REWOUND, "let its state be rewound", _FIND_IT)
     if clues.causes:
         fix = "make that change after the backward"
     elif clues.suspects:

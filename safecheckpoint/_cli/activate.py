@@ -40,7 +40,10 @@ def activate(is_main: bool) -> None:
     if settings.budget is not None or settings.peak is not None:
         _budget.scope.default = _budget.budget(settings.budget, peak=settings.peak)
     _options.scope.default = _options.options(
-        determinism_check=settings.check, on_mismatch=settings.on_mismatch, on_keep=settings.on_keep
+        determinism_check=settings.check,
+        on_mismatch=settings.on_mismatch,
+        on_keep=settings.on_keep,
+        rewind=settings.rewind,
     )
     if settings.report or settings.report_json:
         if is_main:

@@ -44,6 +44,8 @@ class Settings:
     on_mismatch: str | None = None
     # The ``on_keep`` for ``options``.
     on_keep: str | None = None
+    # The ``rewind`` for ``options``.
+    rewind: bool | None = None
     # The names of the Functions to cover.
     cover: list[str] | None = None
 
@@ -96,6 +98,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
         const="raise",
         dest="on_keep",
         help="raise an error where a call would have to keep its activations",
+    )
+    parser.add_argument(
+        "--no-rewind",
+        action="store_const",
+        const=False,
+        dest="rewind",
+        help="recompute as torch does, for a program that is written for two passes; still check",
     )
     parser.add_argument(
         "--cover",

@@ -64,6 +64,8 @@ class Phase(enum.Enum):
     RECORDING = enum.auto()  # The forward is running.
     HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
     THINNED = enum.auto()  # The same, but it has dropped those that it can rebuild from the rest.
+    # It has them, since it wrote something that has no copy. If that was a load, they will not do.
+    UNDECIDED = enum.auto()
     RELEASED = enum.auto()  # The backward will recompute them.
     KEPT = enum.auto()  # It has them for good, and has let go of the call.
 
@@ -73,6 +75,7 @@ class Region:
     thinned: Thinned | None = None  # from a budget's survey until it is released
     after_backward: Callable[[], None] | None = None  # the policy's, until a backward has begun
     context: RecomputeContext | None = None  # from the user's context_fn
+    _obstacle: Obstacle  # while it is undecided
     ran_backward = False  # whether the function itself has called backward()
     _unpacks: Sequence[Callable[[], Tensor]] = ()  # the user's for the arguments, until called
     _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
@@ -200,6 +203,8 @@ class Region:
             choice = choice_for(self.site, slots, outputs, numbers)
             if self._streams is not None:
                 self._streams.wait()
+            assert call.forward is not None
+            call.forward.held = lambda: [slot.tensor for slot in slots if slot.tensor is not None]
             obstacle = call.seal(outputs, saved, choice.has_users_function)
             obstacle = obstacle or (BACKWARD_INSIDE if self.ran_backward else None)
             if choice.has_users_function:
@@ -209,7 +214,13 @@ class Region:
             )
             is_too_late = obstacle is not None and obstacle.can_repeat and _has_released(slots)
             if obstacle is not None and not (call.skips_code or is_too_late):
-                self._give_up(obstacle, slots)
+                if self._may_wait(obstacle):
+                    call.check.follow(choice, slots, outputs)
+                    call.check.sample(slots)
+                    self._obstacle = obstacle
+                    self._hold(Phase.UNDECIDED, obstacle.cause)
+                else:
+                    self._give_up(obstacle, slots)
                 return
             call.check.follow(choice, slots, outputs)
             # The caller may change an output in place and then drop it.
@@ -227,6 +238,10 @@ class Region:
                 "budget(0) has released them" if is_too_late else "its context_fn needs a recompute"
             )
             announce_repeated(self.site, call.options, obstacle, why)
+
+    def _may_wait(self, obstacle: Obstacle) -> bool:
+        doubts, is_strict = self._call.doubts, self._call.options.on_keep == "raise"
+        return obstacle.can_repeat and not is_strict and bool(doubts and doubts.may_need_recompute)
 
     def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
         options = self._call.options
@@ -258,7 +273,9 @@ class Region:
         # If one rank recomputed a region that communicates and another did not, the job would
         # hang. A nested region can set off the recompute of such a one.
         call = self._call
-        return call.communicates or (call.is_nested and is_distributed()) or call.skips_code
+        if call.communicates or (call.is_nested and is_distributed()):
+            return True
+        return call.skips_code or call.is_for_two_passes() or bool(call.doubts and call.doubts.held)
 
     @property
     def is_selective(self) -> bool:
@@ -344,6 +361,8 @@ class Region:
     # ------------------------------------------------------------ in the backward
 
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
+        if self.phase is Phase.UNDECIDED and self._decide():
+            return hand_back(slot)
         if self.phase is Phase.RECORDING:
             self._notice_own_backward()
         elif self._unpacks:
@@ -353,6 +372,26 @@ class Region:
         if version_of(tensor) != slot.version:
             raise _in_place_error(self.site, slot)
         return tensor
+
+    def _decide(self) -> bool:
+        """Release the tensors and return True if the recompute is needed, and else keep them."""
+        call, obstacle = self._call, self._obstacle
+        with unobserved():
+            if call.is_for_two_passes():
+                release(self.live_slots())
+                self._enter(Phase.RELEASED)
+                return True
+        self.keep()
+        if not (obstacle.is_unsure or (call.doubts and call.doubts.were_loads())):
+            announce_kept(self.site, call.options, obstacle)
+        return False
+
+    def may_be_loaded(self, slot: Slot) -> bool:
+        """Whether the recompute is trusted to bring back a saved tensor that was overwritten."""
+        if self.call is None or slot.producer is not None:
+            return False
+        with unobserved():
+            return self.call.is_for_two_passes()
 
     def rebuild(self, slot: Slot) -> Tensor | None:
         """A tensor that thinning has dropped. If that fails, the region is released after all."""
@@ -408,7 +447,8 @@ def hand_back(slot: Slot) -> Tensor:
     region: Region = slot.region  # type: ignore[assignment]
     if slot.tensor is not None:
         return region.hand_back_held(slot, slot.tensor)
-    if (counter := slot.counter()) is not None and version_of(counter) != slot.version:
+    is_changed = (counter := slot.counter()) is not None and version_of(counter) != slot.version
+    if is_changed and not region.may_be_loaded(slot):
         raise _in_place_error(region.site, slot)
     key = current_group() or current_backward_id()
     tensors = region.recomputed.get(key)

@@ -8,12 +8,15 @@ from .blocks.model import TooManyModules
 from .exempt import leave_alone
 from .forward import Forward
 from .kinds.ambient import Ambient
+from .loads import Loads
 from .locks import carry_recomputing, is_recomputing
-from .reach import Reach, walk
-from .replay import Attempt, Replay
+from .reach import Reach, walk, walk_arguments
+from .replay import Attempt, Leaves, Replay
 from .snapshot import Snapshot
+from .watch import watch_for_overwrite
 
 __all__ = [
-    "Ambient", "Attempt", "Forward", "Reach", "Replay", "Snapshot", "TooManyModules",
-    "carry_recomputing", "is_recomputing", "leave_alone", "walk",
+    "Ambient", "Attempt", "Forward", "Leaves", "Loads", "Reach", "Replay", "Snapshot",
+    "TooManyModules", "carry_recomputing", "is_recomputing", "leave_alone", "walk",
+    "walk_arguments", "watch_for_overwrite",
 ]  # fmt: skip

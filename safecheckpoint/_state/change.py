@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .limits import is_flag
+from .entries import amount_in, must_stand
 from .replay import Replay
 
 UNWRITTEN = object()
@@ -35,8 +35,15 @@ class Change(NamedTuple):
         if not is_written and is_same(today, self.before):
             replay.watch(lambda: not is_same(read(), today), restore)
             return
-        replay.undo(restore)
         replay.changed(self.name)
         replay.rewound_value(self.before)
-        left = self.after if is_written else self.before
-        write(replay.attempt.wanted(self.before, left, today, is_flag(self.before)))
+        if replay.attempt.rewinds(is_written):
+            replay.undo(restore)
+            write(self.before)
+        else:
+            replay.undo(functools.partial(self._undo_an_update, today, replay))
+
+    def _undo_an_update(self, today: object, replay: Replay) -> None:
+        has_grown = amount_in(self.after) > amount_in(self.before)
+        if not must_stand(self.before, today, self.place.read(), has_grown, replay):
+            self.place.write(today)

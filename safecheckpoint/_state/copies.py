@@ -8,19 +8,20 @@ an accelerator that would synchronise, so a tensor that has a copy is always put
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._base.elements import Sample, bytes_of, sample_of
+from .._base.elements import bytes_of
 from .._base.lessons import Latest
 from .._base.raw import memory_of
 from .._base.tensors import is_lent, safely_readable
 from .._torch.tensors import copy_all, is_shared, set_version, version_of
 from .forward import Forward
-from .replay import Attempt, Replay
+from .limits import COPIED_BYTES, size_of
+from .replay import Replay
 
 # Where a tensor's values are: its address, its storage's size, its shape and its strides.
 _Place = tuple[int, int, torch.Size, tuple[int, ...]]
@@ -141,15 +142,13 @@ class Values:
     name: str  # for the report
     before: Copy  # as the forward found it
     is_written: bool = False  # whether the forward is known to have written it
-    after: Copy | int | None = None  # as the forward left it; on an accelerator only the version
+    after: Copy | None = None  # as the forward left it, on the CPU
 
     def seal(self, forward: Forward) -> bool:
         """Return whether the forward wrote the tensor."""
         before = self.before
         self.is_written = before.is_bumped()
-        if not before.data.is_cpu:
-            self.after = version_of(before.tensor)
-        elif (after := before.now()) is not before:
+        if before.data.is_cpu and (after := before.now()) is not before:
             # Another process may have written it. An operator of ours would have saved it.
             self.is_written |= not is_shared(before.data) or id(before.tensor) in (
                 forward.saved or ()
@@ -159,16 +158,24 @@ class Values:
         return self.is_written
 
     @property
+    def is_statistic(self) -> bool:
+        """BatchNorm's buffers are in every convnet. They are no flags, and are never loaded."""
+        return self.name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+
+    @property
     def is_flag(self) -> bool:
-        """BatchNorm's counter is the one that every convnet has, and it guards no write."""
-        return self.before.data.numel() == 1 and not self.name.endswith("num_batches_tracked")
+        return self.before.data.numel() == 1 and not self.is_statistic
 
     def note_write(self, forward: Forward) -> None:
+        if self.is_statistic:
+            forward.wrote(self.name)
+            return
         forward.wrote(self.name, self.is_flag)
-        before, after = (
-            self.before.values,
-            self.after.values if isinstance(self.after, Copy) else None,
-        )
+        if not self.is_flag:
+            forward.is_load(
+                self.name, self.before.tensor, size_of(self.before.data) <= COPIED_BYTES
+            )
+        before, after = self.before.values, self.after and self.after.values
         if self.is_flag and isinstance(before, bytes) and isinstance(after, bytes):
             forward.has_turned_a_flag |= any(before) != any(after)
         elif self.is_flag:  # Its value is on an accelerator.
@@ -179,19 +186,13 @@ class Values:
         before = self.before
         if self.is_written:
             return True
+        if replay.leaves_other_tensors:  # On an accelerator BatchNorm's writes cannot be seen.
+            return self.is_statistic and not before.data.is_cpu
         if before.is_foreign and not before.is_bumped():
             return False  # Any change is its other owner's, and the memory may be gone.
         if is_current := before.is_current():
             replay.watch(lambda: not before.is_current(), before.put_back)
         return not is_current
-
-    def wanted(self, today: Copy, attempt: Attempt) -> Copy:
-        """The values that an attempt is to find."""
-        if isinstance(self.after, int):  # On an accelerator, only today's values may be those.
-            after = today if self.after == today.version else self.before
-        else:
-            after = self.after if self.after and self.is_written else self.before
-        return attempt.wanted(self.before, after, today, self.is_flag)
 
 
 def rewind_values(many: Sequence[Values], replay: Replay) -> None:
@@ -205,32 +206,21 @@ def rewind_values(many: Sequence[Values], replay: Replay) -> None:
         if today.place[0] != before.place[0] and (left := Copy.of(before.memory)) is not None:
             restored.append(left)  # Its old memory may be another tensor's by now.
         restored.append(today)
-        if (copy := values.wanted(today, replay.attempt)) is not today:
-            wanted.append(copy)
+        # On an accelerator a write may not have been seen.
+        if replay.attempt.rewinds(values.is_written or not before.data.is_cpu):
+            wanted.append(before)
         if before.data.is_cpu or before.is_bumped():  # Otherwise it may well be unchanged.
             replay.note(values.name)
             # Code can branch on a larger tensor too, which a site's trial will show.
             replay.has_flags |= replay.is_trial
             if values.is_flag:
                 replay.rewound_value(before.data)
-    replay.undo(functools.partial(put_back_all, restored))
+    replay.undo(functools.partial(_restore, restored, replay))
     replay.changed()
     put_back_all(wanted)
 
 
-def watch_values(tensor: Tensor) -> Callable[[], bool] | None:
-    """A test for a write that bypasses the version counter of a tensor too large to copy.
-
-    There is none on an accelerator, where it would synchronise.
-    """
-    if not tensor.is_cpu or (before := _fingerprint(tensor)) is None:
-        return None
-    shape = tensor.shape
-    return lambda: tensor.shape == shape and _fingerprint(tensor) not in (None, before)
-
-
-def _fingerprint(tensor: Tensor) -> Sample | None:
-    if (data := safely_readable(tensor)) is None or is_shared(data):
-        return None
-    sample = sample_of(data if type(data) is Tensor else data.detach())
-    return sample if isinstance(sample, tuple) else None
+def _restore(copies: list[Copy], replay: Replay) -> None:
+    if replay.streams_weights:
+        copies = [copy for copy in copies if not replay.is_loaded(copy.tensor)]
+    put_back_all(copies)

@@ -13,16 +13,10 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from operator import is_
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
-from torch import Tensor
-
-from .._base.objects import is_a
 from .._base.parts import COLLECTIONS, MAPPINGS, attributes_of, built_in_base, slots_of
-from .._base.tensors import has_graph
-from .._torch.tensors import version_of
-from .limits import ATOMS, is_flag, is_small
-from .replay import Attempt, Replay
+from .replay import Replay
 
 # torch's objects (FSDP's state, process groups) and the standard library's (loggers, queues) keep
 # books of their own, which rewinding would corrupt.
@@ -138,72 +132,73 @@ def differing_keys(first: Entries, second: Entries) -> list[Hashable]:
     return keys or [WHOLE]
 
 
-class Left(NamedTuple):
-    """What the forward left in an entry that it wrote, as far as that is safe to hold."""
-
-    identity: object  # recognises the value without holding it
-    value: tuple[object, ...]  # the value if it is a number, a small tensor or the like; else empty
-
-    @classmethod
-    def of(cls, value: object) -> Left:
-        is_light = is_a(value, Tensor) and is_small(value) and not has_graph(value)
-        is_held = is_light or type(value) in ATOMS or value is MISSING
-        return cls(_identity(value), (value,) if is_held else ())
-
-    def find(self, today: object, otherwise: object) -> object:
-        """The value that the forward left, unless it is gone or has been changed in place."""
-        candidates = (today, *self.value)
-        return next((v for v in candidates if _identity(v) == self.identity), otherwise)
-
-
-def _identity(value: object) -> object:
-    if type(value) is Contents:
-        return len(value), hash(tuple(map(id, value)))
-    if is_a(value, Tensor) and not value.is_inference():
-        return id(value), version_of(value)
-    return id(value)
-
-
-Written = Mapping[Hashable, Left]
+# The keys of the entries that a forward wrote, and whether it added something to each.
+Written = Mapping[Hashable, bool]
 
 
 def written_entries(before: Entries, after: Entries) -> Written:
-    return {key: Left.of(after.get(key, MISSING)) for key in differing_keys(before, after)}
+    keys = differing_keys(before, after)
+    return {key: amount_in(after.get(key)) > amount_in(before.get(key)) for key in keys}
+
+
+def amount_in(value: object) -> int:
+    if type(value) is Contents:
+        return len(value)
+    return 0 if value is None or value is MISSING or value is False else 1
+
+
+def must_stand(before: object, today: object, now: object, has_grown: bool, replay: Replay) -> bool:
+    """Whether a program that is written for two passes needs the value that its recompute left."""
+    if replay.streams_weights:  # The entry may track what is loaded, unless it only ever counts up.
+        values = before, today, now
+        return not (all(type(v) in (int, float) for v in values) and before < today < now)  # type: ignore[operator]
+    return has_grown and amount_in(now) < amount_in(today)
 
 
 def rewind_entries(
     place: Place, today: Entries, then: Entries, written: Written, replay: Replay
 ) -> list[Hashable]:
     """Give a place the entries that the forward saw. Return the keys that had other values."""
-    if replay.attempt.keeps_writes:
-        then = _wanted(then, written, today, replay.attempt)
-    keys = differing_keys(today, then)
+    attempt, wanted = replay.attempt, then
+    if attempt.leaves:
+        source = {k: then if attempt.rewinds(k in written) else today for k in {**today, **then}}
+        wanted = {key: entries[key] for key, entries in source.items() if key in entries}
+    keys = differing_keys(today, wanted)
     # Taking a key out and putting it back also changes the order.
     touched = {*keys, *written, WHOLE} if keys or written else set()
     replay.watch(
         lambda: not touched.issuperset(differing_keys(place.read(), today)),
         functools.partial(_put_back, place, today, None),
     )
-    if touched:
-        replay.changed()
-        for key in (*keys, *written):
-            replay.rewound_value(then.get(key))
-        if WHOLE in today and not written:
-            _rewind_queue(place, today, then, replay)
-        else:
-            replay.undo(functools.partial(_put_back, place, today, touched))
-            _put_back(place, then, touched)
+    if not touched:
+        return keys
+    replay.changed()
+    for key in (*keys, *written):
+        replay.rewound_value(wanted.get(key))
+    if filled := [key for key in written if written[key] and amount_in(wanted.get(key))]:
+        replay.take_backs = [
+            *replay.take_backs,
+            functools.partial(_has_less, place, wanted, filled),
+        ]
+    if WHOLE in today and not written:
+        _rewind_queue(place, today, wanted, replay)
+        return keys
+
+    def restore() -> None:
+        now, restored = place.read(), touched.copy()
+        for key in written if attempt.leaves else ():
+            if must_stand(then.get(key), today.get(key), now.get(key), written[key], replay):
+                restored.discard(key)
+        _put_back(place, today, restored)
+
+    replay.undo(restore)
+    _put_back(place, wanted, touched)
     return keys
 
 
-def _wanted(then: Entries, written: Written, today: Entries, attempt: Attempt) -> Entries:
-    wanted = {}
-    for key in {**then, **written, **today}:
-        before, now = then.get(key, MISSING), today.get(key, MISSING)
-        after = written[key].find(now, before) if key in written else before
-        if (value := attempt.wanted(before, after, now, is_flag(before))) is not MISSING:
-            wanted[key] = value
-    return wanted
+def _has_less(place: Place, given: Entries, keys: Collection[Hashable]) -> bool:
+    now = place.read()
+    return any(amount_in(now.get(key)) < amount_in(given[key]) for key in keys)
 
 
 def _rewind_queue(place: Place, today: Entries, then: Entries, replay: Replay) -> None:

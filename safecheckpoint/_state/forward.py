@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -11,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 from .._base.errors import Site
 from .._base.graph import leaves_of, nodes_behind
 from .._base.site_memory import SiteMemory
-from .._base.tensors import tensors_in
+from .._base.tensors import memory_key, tensors_in
+from .._torch.nodes import is_users_function
 from .limits import is_flag
+from .loads import Loads
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +22,7 @@ class Forward:
     site: Site  # where the call was made
     memory: SiteMemory  # what earlier calls there have taught
     preserve_rng_state: bool  # the call's option
+    rewinds: bool  # another; see ``options``
     accelerator: str | None  # the type of the process's, if it has one
     is_distributed: bool  # whether the process is part of a job
     first_node: int  # the number that the forward's first graph node gets
@@ -31,13 +34,16 @@ class Forward:
     modes: list[TorchFunctionMode] = field(default_factory=list)
     # The tensors on an accelerator that need no gradient and have no copy, with their names.
     uncopied: list[tuple[str, Tensor]] = field(default_factory=list)
+    loads: Loads | None = None  # one of the modes, if the call is watched for loads
 
     # The rest is filled in once the forward has ended.
     end_node: int = 0  # the number after that of its last graph node
     outputs: Sequence[Tensor] = ()  # the differentiable tensors that it returned
-    saved: set[int] | None = (
-        None  # ids of the parameters and buffers that it saved, if it has a graph
-    )
+    # The ids of the parameters and buffers that it saved, if it has a graph.
+    saved: set[int] | None = None
+    held: Callable[[], Iterable[Tensor]] = tuple  # gives all the tensors that it saved
+    # The writes that may have been loads: a name, the tensor, and whether that has a copy.
+    doubts: Sequence[tuple[str, Tensor, bool]] = ()
     writes: set[str] = field(default_factory=set)  # the names of the entries that it wrote
     replaced: list[object] = field(default_factory=list)  # the values that those entries lost
     has_flags: bool = False  # whether code could branch on any of them; see ``guard.py``
@@ -58,6 +64,24 @@ class Forward:
         self.wrote(name, is_flag(old))
         self.has_turned_a_flag |= _is_set(old) != _is_set(new)
         self.replaced.append(old)
+
+    def is_load(self, name: str, tensor: Tensor, has_copy: bool = False) -> bool:
+        """Say that it has written a tensor. Returns whether that is known to be a load."""
+        known = self.memory.is_load
+        if self.loads is not None:
+            known[name] = is_load = self.loads.is_loaded(tensor)
+            self.memory.has_loads |= is_load and not has_copy
+            return is_load
+        if (was_load := known.get(name)) is None or (was_load and not has_copy):
+            known[name], self.memory.is_in_doubt = None, True
+            self.doubts = [*self.doubts, (name, tensor, has_copy)]
+        return False
+
+    def holds(self, key: int) -> bool:
+        """Whether its backward will read the storage that has this ``memory_key``."""
+        nodes = nodes_behind(self.outputs, range(self.first_node, self.end_node)).values()
+        contexts = [list(vars(node).values()) for node in nodes if is_users_function(node)]
+        return key in map(memory_key, (*self.held(), *tensors_in(contexts)))
 
     def has_replaced(self, tensor: Tensor) -> bool:
         """Whether an entry has lost this tensor. Ask only when all entries have been sealed."""

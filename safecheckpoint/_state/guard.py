@@ -11,14 +11,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from itertools import accumulate
+from operator import attrgetter
 
 from torch import Tensor
 
 from .._base.samples import as_tensor
 from .._base.tensors import is_capturing, readable, safely_readable
 from .limits import GUARDED_BYTES, MAX_COPY_BYTES, size_of
-from .replay import Replay
+from .replay import Leaves, Replay
 from .watch import Watch
+
+_form = attrgetter("shape", "device")
 
 
 class Guard:
@@ -41,25 +44,33 @@ class Guard:
         self._whole = range(sum(total <= max(room, GUARDED_BYTES) for total in totals))
         moved = {n for n in self._whole if n not in fitting or self._weights[n].is_cpu}
         self._watch = Watch(self._weights, fitting, moved)
+        self._forms = list(map(_form, self._weights))
         replay.undo_if_failed(self._put_back)
         replay.after_run(self._object_to_a_write)
 
     def _written(self) -> list[int]:
         self._watch.end()
-        return self._watch.changed()
+        return [n for n in self._watch.changed() if not self._replay.is_loaded(self._weights[n])]
 
     def _object_to_a_write(self) -> None:
+        replay = self._replay
+        is_rewound = replay.attempt.leaves is not Leaves.ALL
+        if is_rewound and replay.can_retry and list(map(_form, self._weights)) != self._forms:
+            replay.must_step_back = True
+            raise replay.site.error(
+                "the recompute loaded a weight", "a flag was rewound", "use options(rewind=False)"
+            )
         if not (written := self._written()):
             return
-        replay, weight = self._replay, self._weights[written[-1]]
+        weight = self._weights[written[-1]]
         problem = f"the recompute wrote to {self._names[weight](weight)} through .data"
         fix = "update it outside the region, or make it a buffer of at most 1 MiB"
-        replay.has_repeated_a_write = True
+        replay.must_step_back = True
         if written[-1] not in self._whole:
             raise replay.site.error(
                 problem, "a flag was rewound, and it was too large to copy", fix
             )
-        if not replay.attempt.keeps_flags:
+        if is_rewound:
             raise replay.site.error(problem, "a flag was rewound (it has been put back)", fix)
         # No flag is to blame, so torch's checkpoint would repeat it too.
         self._put_back()

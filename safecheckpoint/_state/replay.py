@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .._base.errors import Site
 from .._base.objects import is_a
 from .limits import is_flag
+from .loads import Loads
 
-T = TypeVar("T")
 Action = Callable[[], object]
 _Watch = tuple[Callable[[], bool] | None, Action]
 # Stands for all the modules, objects and tensors of a call, among the things that it occupies.
 DATA = "data"
 
 
+class Leaves(enum.Enum):
+    """Which of the program's data an attempt leaves as it is today."""
+
+    # What the forward wrote. That is for set-up, which must not run again.
+    WRITES = enum.auto()
+    # All of it, as torch's checkpoint does. That is for a program which is written for two passes.
+    ALL = enum.auto()
+
+
 class Attempt(NamedTuple):
-    """How much one try at the recompute rewinds. ``_call/recovery.py`` chooses."""
+    """How much one try at the recompute rewinds. ``_call/recovery.py`` chooses.
+
+    Whatever data it leaves, it rewinds streams and settings, and undoes a second update.
+    """
 
     # Also rewind what the forward probably did not use. See ``Replay.skip``.
     everything: bool = False
-    # Leave the forward's own writes in place, and rewind only what was changed since.
-    keeps_writes: bool = False
-    # Leave flags as they are, whoever has changed them. See ``guard.py``.
-    keeps_flags: bool = False
+    leaves: Leaves | None = None
 
-    def wanted(self, before: T, after: T, today: T, is_flag: bool) -> T:
-        """Which of an entry's values the recompute is to find."""
-        if self.keeps_flags and is_flag:
-            return today
-        return after if self.keeps_writes else before
+    def rewinds(self, is_written: bool) -> bool:
+        """Whether an entry is given the value that the forward found."""
+        return self.leaves is None or (self.leaves is Leaves.WRITES and not is_written)
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +69,15 @@ class Replay:
     has_flags: bool = False  # whether one is; see ``rewound_value``
     has_switches: bool = False  # whether one of those is only on or off, unlike a counter
     warnings: Sequence[str] = ()  # see ``warn``
-    has_repeated_a_write: bool = False  # whether the guard has found one of them written
+    # Whether rewinding was seen to be what is wrong: the recompute wrote one of those parameters,
+    # or took something out of a list that the forward had added to.
+    must_step_back: bool = False
+    loads: Loads | None = None  # if the recompute is watched for loads
+    streams_weights: bool = False  # whether it, or its site, is known to load weights
+    take_backs: Sequence[Callable[[], bool]] = ()  # each says whether an entry has been taken back
+    has_taken_back: bool = False  # whether one has, once the function has run
+    # Whether only the tensors that the forward was seen to write are looked after.
+    leaves_other_tensors: bool = False
     _blamed: Sequence[tuple[str, Callable[[], bool] | None]] = ()  # see ``blame``
     _suspects: Sequence[Callable[[], list[str]]] = ()  # see ``suspect``
     # Whether the untouched entries are to be put back too, as after a failure.
@@ -144,8 +160,14 @@ class Replay:
         self.has_skipped = True
         self.is_trial |= is_new
 
+    def is_loaded(self, tensor: Tensor) -> bool:
+        """Whether the recompute has loaded a tensor, which must then stand."""
+        return self.streams_weights and self.loads is not None and self.loads.is_loaded(tensor)
+
     def is_midway(self) -> bool:
         """Whether stopping here would leave an untouched entry changed."""
+        if self.loads is not None:  # It may have changed what tracks its loads, and for good.
+            return False
         for differs, _ in self.watches:  # noqa: SIM110, as a generator would cost a call for each
             if differs is not None and differs():
                 return True

@@ -16,13 +16,14 @@ from .._torch.modes import unobserved
 from . import locks
 from .forward import Forward
 from .guard import Guard
-from .kinds import KINDS, USUAL_KINDS, State
+from .kinds import KINDS, TORCHS_KINDS, USUAL_KINDS, State
 from .reach import Reach
 from .replay import DATA, Action, Replay
 
 _TRIES_TO_UNDO = 3
 _CAPTURE = [kind.capture for kind in KINDS]
 _CAPTURE_USUAL = [kind.capture for kind in KINDS if kind in USUAL_KINDS]
+_CAPTURE_AS_TORCH = [kind.capture for kind in TORCHS_KINDS]
 _CAPTURE_DATA = [kind.capture for kind in KINDS if kind.is_data]
 
 
@@ -31,8 +32,12 @@ class Snapshot:
         """Call this unobserved, just before the forward."""
         locks.note_forward()
         self._states: list[State] = []
-        is_usual = reach.is_simple() and forward.accelerator is None
-        for capture in _CAPTURE_DATA if only_data else _CAPTURE_USUAL if is_usual else _CAPTURE:
+        if only_data or not forward.rewinds:
+            captures = _CAPTURE_DATA if only_data else _CAPTURE_AS_TORCH
+        else:
+            is_usual = reach.is_simple() and forward.accelerator is None
+            captures = _CAPTURE_USUAL if is_usual else _CAPTURE
+        for capture in captures:
             self._states += capture(reach, forward)
         self._identities = reach.identities
         self.modules: Sequence[nn.Module] = forward.modules
@@ -62,7 +67,7 @@ class Snapshot:
                 for state in self._states:
                     state.rewind(replay)
                 run = prepare()
-                if replay.weights and replay.has_flags:
+                if replay.weights and replay.has_flags and not replay.streams_weights:
                     Guard(replay)
             claim.covers = functools.partial(self._occupied, replay.occupied)
             if replay.occupied:
@@ -80,8 +85,10 @@ class Snapshot:
                 try:
                     set_multithreading_enabled(has_threads)
                     with unobserved():
-                        if replay.restores_all:
+                        # What tracks the weights must agree with the loads, which stand.
+                        if replay.restores_all and not replay.streams_weights:
                             undos += [put_back for _, put_back in replay.watches]
+                        replay.take_backs = ()
                         replay.watches, replay.wrappers, replay.objections = [], [], []
                         while undos:
                             undos[-1]()

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._base.deferred import check_at_end
+from .._base.elements import Sample, sample_of
 from .._base.raw import memory_of
 from .._base.samples import Samples, move_to_cpu
-from .._base.tensors import safely_readable
+from .._base.tensors import memory_key, safely_readable
 from .._torch.tensors import is_shared, version_of
 
 
@@ -74,3 +75,31 @@ def _have_equal_batches(first: Samples, second: Samples) -> bool:
         a.keys == b.keys and torch.equal(a.joined.view(torch.uint8), b.joined.view(torch.uint8))
         for a, b in zip(first.batches, second.batches, strict=True)
     )
+
+
+def watch_values(tensor: Tensor) -> Callable[[], bool] | None:
+    """A test for a write that bypasses the version counter of a tensor too large to copy.
+
+    There is none on an accelerator, where it would synchronise.
+    """
+    if not tensor.is_cpu or (before := _fingerprint(tensor)) is None:
+        return None
+    shape = tensor.shape
+    return lambda: tensor.shape == shape and _fingerprint(tensor) not in (None, before)
+
+
+def _fingerprint(tensor: Tensor) -> Sample | None:
+    if (data := safely_readable(tensor)) is None or is_shared(data):
+        return None
+    sample = sample_of(data if type(data) is Tensor else data.detach())
+    return sample if isinstance(sample, tuple) else None
+
+
+def watch_for_overwrite(tensor: Tensor) -> Callable[[], bool]:
+    """A test for whether a tensor has been written, or given other memory, since now."""
+
+    def form() -> object:
+        return memory_key(tensor), tensor.shape, version_of(tensor)
+
+    before, has_changed = form(), watch_values(tensor)
+    return lambda: form() != before or (has_changed is not None and has_changed())

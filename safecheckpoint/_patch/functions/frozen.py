@@ -40,7 +40,8 @@ def _trains_a_parameter(function: object, args: Sequence[object]) -> bool:
         reach = walk(function, args, {})
     except TooManyModules:
         return True
-    parameters = reach.parameters()
+    parameters = [found.tensor for found in reach.tensors.values() if is_parameter(found.tensor)]
+    parameters += reach.parameters()
     return any(parameter.requires_grad for parameter in parameters)
 
 

@@ -105,7 +105,7 @@ class _Passes:
             # A second attempt would find the library's own random streams moved on.
             call.communicates = True
             # Layers such as routers count only in the pass that has gradients.
-            call.undoes_only_seen_writes = True  # type: ignore[attr-defined]
+            call.undoes_only_seen_writes = True
             outputs = tensors_in(output)
             self.outputs = list(map(metadata_of, outputs))
             call.check.follow(_ONLY_OUTPUTS, (), outputs)

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from ..._base.objects import dereference
 from ..._base.tensors import has_graph
 from ..._torch.tensors import version_of
-from ..copies import Copy, copies_of, watch_values
+from ..copies import Copy, copies_of
 from ..entries import MISSING, Entries
 from ..limits import ATOMS
+from ..watch import watch_values
 from .block import Block, Kind, is_buffer
 
 _requires_grad = attrgetter("requires_grad")

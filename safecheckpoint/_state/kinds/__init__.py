@@ -6,7 +6,7 @@ the ``Forward``: ``Replaced`` and ``Tensors`` go by the entries that the first t
 and ``UnseenWrites`` takes the tensors that the kinds before it have left without a copy.
 """
 
-from .ambient import Settings
+from .ambient import Autocast, Settings
 from .arrays import Arrays
 from .containers import Containers
 from .contents import NamedContents
@@ -26,6 +26,8 @@ KINDS: tuple[type[State], ...] = (
     Modules, Containers, Replaced, Tensors, UnseenWrites, Gradients, Variables, Arrays,
     NamedContents, Hooks, HiddenDropout, TorchStreams, OtherStreams, Settings, ContextVariables,
 )  # fmt: skip
+# Those that torch's checkpoint looks after too. With ``rewind=False``, only they are asked.
+TORCHS_KINDS = (Tensors, TorchStreams, Autocast)
 # If the reach ``is_simple``, on the CPU, only these can find anything, and only they are asked.
 USUAL_KINDS = {
     Modules, Tensors, Gradients, Hooks, TorchStreams, OtherStreams, Settings, ContextVariables,

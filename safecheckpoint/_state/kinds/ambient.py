@@ -45,7 +45,7 @@ class _Table(NamedTuple):
 
 
 @functools.cache
-def _table(accelerator: str | None) -> _Table:
+def _table(accelerator: str | None, only_autocast: bool = False) -> _Table:
     settings: list[Setting] = []
     for device in autocast_devices(accelerator):
         for get, put in (
@@ -54,11 +54,13 @@ def _table(accelerator: str | None) -> _Table:
         ):
             settings.append(("", functools.partial(get, device), functools.partial(put, device)))
     settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
-    settings += thread_settings()
-    settings += process_settings()
+    if not only_autocast:
+        settings += (*thread_settings(), *process_settings())
     getters = [get for _, get, _ in settings]
     watched = [getattr(get, "__wrapped__", get) in SET_BY_HAND for get in getters]
-    return _Table(settings, getters, watched, getters.index(attention_order))
+    return _Table(
+        settings, getters, watched, -1 if only_autocast else getters.index(attention_order)
+    )
 
 
 @dataclass(eq=False, slots=True)
@@ -154,3 +156,14 @@ class Settings(State):
         replay.undo(today.apply)
         if names := then.apply():
             replay.occupy(_SETTINGS, *names)
+
+
+class Autocast(Settings):
+    """Only the settings that torch's checkpoint restores too."""
+
+    @classmethod
+    def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        return (cls(Ambient.now(_table(forward.accelerator, only_autocast=True)), 0, 0),)
+
+    def seal(self, forward: Forward) -> None:
+        pass

@@ -20,7 +20,7 @@ from ..forward import Forward
 from ..limits import MAX_FOLLOWED, MAX_ITEMS
 from ..reach import Reach
 from ..reach.found import FoundEntries
-from ..reach.opaque import Opaque
+from ..reach.opaque import Opaque, holds_graph
 from .kind import State
 
 
@@ -48,6 +48,8 @@ class Containers(State):
         for owner, name, before, frozen in self.found:
             after = frozen.place(owner, frozen.selects).read()
             frozen.written = written_entries(before, after)
+            if frozen.place is Items and any(frozen.written.values()) and not holds_graph(owner):
+                frozen.stash = owner
             for key in frozen.written:
                 entry = name if frozen.place is Items else f"{name}.{key}"
                 forward.rebound(entry, before.get(key), after.get(key))

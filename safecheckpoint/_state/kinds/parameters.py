@@ -1,13 +1,15 @@
 """A block's parameters: their flags, the numbers that hang on them, and writes.
 
 Parameters are too large to copy for each call, so their values are never rewound. A region that
-writes to one keeps its activations, and a write between the passes makes the check strict.
+updates one keeps its activations, and a write between the passes makes the check strict.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import compress
+from operator import ne
 
 from torch import Tensor
 
@@ -26,19 +28,21 @@ class Parameters(State):
     def __init__(self, reading: Reading) -> None:
         self._reading, self._versions = reading, reading.versions
         self._counters: Sequence[Change] = ()  # those that the forward wrote
-        # Whether it wrote a parameter. Only a region that cannot be kept is then replayed.
+        # Whether it wrote a parameter. It is then replayed only if that was a load, or it must be.
         self._is_written = False
 
     def seal(self, forward: Forward) -> Obstacle | None:
-        reading, written = self._reading, self._first_written()
-        if written is None:
-            written = next((reading.parameters[n] for n, test in reading.tests if test()), None)
-        if written is not None:
+        reading, changed = self._reading, self._changed_values()
+        if written := dict.fromkeys((*self._bumped(), *changed)):
             self._versions, self._is_written = list(map(version_of, reading.parameters)), True
+        names = {parameter: reading.name_of(parameter) for parameter in written}
+        if updated := [p for p in written if not forward.is_load(names[p], p)]:
+            sampled = {reading.parameters[position] for position, _ in reading.tests}
             return Obstacle(
-                f"it changed {reading.name_of(written)} in place",
+                f"it changed {names[updated[0]]} in place",
                 "update the parameter outside the region, or make it a buffer",
                 can_repeat=True,
+                is_unsure=forward.loads is None and not changed and sampled.issuperset(updated),
             )
         before = {(position, key): value for position, key, value in reading.counters}
         for position, key, value in reading.counters_now():
@@ -53,9 +57,9 @@ class Parameters(State):
 
     def rewind(self, replay: Replay) -> None:
         reading = self._reading
-        if (written := self._first_written()) is not None:
+        if (written := self._bumped()) and not replay.streams_weights:
             replay.blame(
-                f"{reading.name_of(written)} was modified by an inplace operation between the "
+                f"{reading.name_of(written[0])} was modified by an inplace operation between the "
                 "forward and the backward, such as optimizer.step()"
             )
         if self._is_written:  # Repeating the write must not look like a change after the forward.
@@ -65,15 +69,13 @@ class Parameters(State):
         for change in (flags, *self._counters):
             change.rewind(replay)
 
-    def _first_written(self) -> Tensor | None:
+    def _bumped(self) -> list[Tensor]:
         parameters = self._reading.parameters
-        if (versions := list(map(version_of, parameters))) == self._versions:
-            return None
-        return next(
-            p
-            for p, now, then in zip(parameters, versions, self._versions, strict=True)
-            if now != then
-        )
+        return list(compress(parameters, map(ne, map(version_of, parameters), self._versions)))
+
+    def _changed_values(self) -> list[Tensor]:
+        """Only frozen parameters are sampled."""
+        return [self._reading.parameters[n] for n, test in self._reading.tests if test()]
 
     def _set_flags(self, flags: bytes) -> None:
         for parameter, flag in zip(self._reading.parameters, flags, strict=True):

@@ -139,6 +139,8 @@ class TorchStreams(State):
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
+        if not (forward.rewinds or forward.preserve_rng_state):
+            return ()
         clocks = None if forward.preserve_rng_state else other_clocks() or None
         state = cls([CPU_STREAM], [CPU_STREAM.read()], (), not forward.preserve_rng_state, clocks)
         if forward.accelerator and hasattr(module := accelerator_module(), "get_rng_state"):

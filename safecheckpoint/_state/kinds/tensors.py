@@ -18,16 +18,18 @@ from torch import Tensor, nn
 from ..._base.errors import CheckpointError, Obstacle, Site
 from ..._base.site_memory import SiteMemory
 from ..._base.sizes import format_size
-from ..._base.tensors import has_graph, is_freed, readable, version_counter_of
+from ..._base.tensors import has_graph, is_freed, memory_key, readable, version_counter_of
 from ..._torch.tensors import is_parameter, set_version, version_of
 from .. import limits
-from ..copies import Copy, Values, rewind_values, watch_values
+from ..copies import Copy, Values, rewind_values
 from ..forward import Forward
+from ..loads import Loads
 from ..reach import Reach, Role
 from ..reach.found import NAMED, OWNED, PASSED, POSITIONAL, FoundTensor
 from ..reach.frozen import FrozenTensor, thaw
-from ..replay import Action, Replay
+from ..replay import Action, Leaves, Replay
 from ..spy import Spy
+from ..watch import watch_values
 from .kind import State
 
 
@@ -50,6 +52,8 @@ class Tensors(State):
     values: Values | None = None  # if it has a copy
     has_changed: Callable[[], bool] | None = None  # or else a test, until the forward ends
     is_repeated: bool = False  # whether it was written with no copy, under a budget of zero
+    is_load: bool = False  # whether it was loaded, and has no copy
+    is_stored: bool = False  # whether it was also never read
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
@@ -96,8 +100,12 @@ class Tensors(State):
         if is_written:
             forward.memory.is_written[self.name] = True
             if self.values is None:
-                self.version, self.is_repeated = version_of(tensor), True
-                return _without_a_copy(self.name, tensor)
+                self.version = version_of(tensor)
+                self.is_load = forward.is_load(self.name, tensor)
+                self.is_stored = forward.loads is not None and forward.loads.is_stored(tensor)
+                self.is_repeated = not self.is_load
+                if self.is_repeated:
+                    return _without_a_copy(self.name, tensor)
         if self.values is not None:
             # The tensor itself will be rewound, so the recompute must get it and not a stand-in.
             self.counter = None
@@ -114,6 +122,11 @@ class Tensors(State):
         counter = tensor if self.counter is None else self.counter
         if self.values is not None:
             rewind_values([self.values], replay)
+        elif self.is_load:
+            # Storing results again would overwrite later ones. Nothing in the function reads them.
+            if self.is_stored and tensor is not None and replay.attempt.leaves is not Leaves.ALL:
+                replay.run_inside(Loads((), {memory_key(tensor)}).run)
+            return
         elif counter is not None and version_of(counter) != self.version:
             self._meet_change(tensor, replay)
         if self.is_repeated and tensor is not None:
@@ -143,6 +156,8 @@ class Tensors(State):
             return
         if self.role is POSITIONAL:
             raise _argument_error(replay.site, self.name)
+        if replay.streams_weights:  # Other calls have loaded their own weights into it.
+            return
         # The function may never read it, as with a batch's labels, or only after its last save.
         spy, name = (
             Spy({id(tensor)}),
@@ -154,6 +169,8 @@ class Tensors(State):
         replay.after_run(functools.partial(self._if_read, was_read, name, replay))
 
     def _if_read(self, was_read: Callable[[], bool], name: str, replay: Replay) -> None:
+        if replay.streams_weights:
+            return
         if was_read() and self.role is PASSED:
             raise _argument_error(replay.site, name)
         if was_read():
@@ -188,6 +205,8 @@ def _is_always_copied(found: FoundTensor, memory: SiteMemory) -> bool:
 def _wants_copy(found: FoundTensor, memory: SiteMemory) -> bool:
     tensor, size = found.tensor, limits.size_of(found.tensor)
     if isinstance(tensor, nn.Parameter):
+        return False
+    if memory.is_load.get(found.name) and memory.has_loads:
         return False
     if is_written := memory.is_written.get(found.name):
         return size <= limits.MAX_COPY_BYTES

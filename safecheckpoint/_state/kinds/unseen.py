@@ -11,6 +11,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..._base.errors import Obstacle, Site, warn_once
 from ..._base.site_memory import SiteMemory
 from ..._base.tensors import is_capturing
@@ -28,6 +30,7 @@ class UnseenWrites(State):
     is_data = False
 
     names: Sequence[str]
+    tensors: Sequence[Tensor]  # until the forward ends
     watch: Watch
     memory: SiteMemory
     is_wanted_now: bool  # whether the samples are compared when the forward ends
@@ -39,17 +42,21 @@ class UnseenWrites(State):
         found = sorted(forward.uncopied, key=lambda each: size_of(each[1]))[:MAX_WATCHED]
         names, tensors = zip(*found, strict=True)
         is_wanted_now = any(forward.memory.is_written.get(name, True) for name in names)
-        return (cls(names, Watch(tensors), forward.memory, is_wanted_now),)
+        return (cls(names, tensors, Watch(tensors), forward.memory, is_wanted_now),)
 
     def seal(self, forward: Forward) -> Obstacle | None:
+        tensors, self.tensors = self.tensors, ()
         self.watch.end()
-        if not self.is_wanted_now:
+        if forward.loads is not None:  # Waiting for the device would hold up the next block's load.
+            self.is_needed = not any(map(forward.loads.is_loaded, tensors))
+        if not (self.is_wanted_now and self.is_needed):
             return None
         self.is_needed = False
         for name in self.names:
             self.memory.is_written.setdefault(name, False)
-        if (written := self._learn(self.watch.changed())) is None:
+        if (written := self._learn(changed := self.watch.changed())) is None:
             return None
+        forward.is_load(written, tensors[changed[0]])
         return Obstacle(
             f"it changed {written} through .data, and had no copy of it",
             "make it a buffer, which later calls will copy, or update it outside the region",

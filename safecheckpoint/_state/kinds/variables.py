@@ -17,7 +17,7 @@ from ..._base.parts import length_of
 from ..._base.tensors import has_graph, owner_of, tensors_in
 from ..._torch.engine import sequence_number
 from ..forward import Forward
-from ..limits import ATOMS, is_flag
+from ..limits import ATOMS
 from ..reach import Reach
 from ..reach.found import Variable
 from ..reach.frozen import FrozenTensor, thaw
@@ -63,7 +63,8 @@ class Variables(State):
                 continue
             if type(then) in ATOMS:  # It may be a flag, unlike a layer or an activation.
                 replay.rewound_value(then)
-                then = replay.attempt.wanted(then, then, today, is_flag(then))
+                if not replay.attempt.rewinds(is_written=False):
+                    continue
             replay.undo(functools.partial(variable.write, today))
             kind = "global" if variable.is_global else "closure variable"
             replay.occupy(_key(variable), f"{kind} {variable.name!r}")

@@ -5,6 +5,6 @@ each kind picks what it looks after from that result.
 """
 
 from .found import Reach, Role
-from .walker import walk
+from .walker import walk, walk_arguments
 
-__all__ = ["Reach", "Role", "walk"]
+__all__ = ["Reach", "Role", "walk", "walk_arguments"]

@@ -179,6 +179,8 @@ class FrozenEntries:
     selects: Selection  # which of them are recorded
     values: Entries  # frozen
     written: Written = field(default_factory=dict)  # those that the forward wrote
+    # A list or a dict that the forward has put something aside in, for the recompute to take back.
+    stash: object = None
 
     def thaw_into(self, target: object, is_live: bool, replay: Replay, name: str) -> None:
         place = self.place(target, self.selects)
@@ -230,6 +232,8 @@ class FrozenObject(Frozen):
     def thaw(self, current: object, replay: Replay, name: str) -> object:
         if self.original is not None:
             live = self.original()
+        elif self.items is not None and self.items.stash is not None:
+            live = self.items.stash
         else:
             # A list or a dict cannot be held weakly. Should another have taken its address,
             # rewinding that one for the length of the recompute does no harm.

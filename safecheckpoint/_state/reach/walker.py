@@ -76,6 +76,27 @@ def walk(
     )  # fmt: skip
 
 
+def walk_arguments(
+    function: object,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    packs_arguments: bool,
+    detaches_arguments: bool,
+) -> Reach:
+    """The same for a call that rewinds no data. It finds only the tensors that are passed."""
+    walker = _Walker(packs_arguments, detaches_arguments)
+
+    def freeze(value: object, name: str, role: Role) -> object:
+        return walker.freeze_tensor(value, name, role) if is_a(value, Tensor) else value
+
+    call = FrozenCall(
+        function,
+        [freeze(value, f"argument {n}", POSITIONAL) for n, value in enumerate(args, 1)],
+        {key: freeze(value, f"argument {key!r}", PASSED) for key, value in kwargs.items()},
+    )
+    return Reach(call, (), walker.tensors, (), (), (), (), (), (), ())
+
+
 class _Walker(Searcher):
     def __init__(self, packs_arguments: bool, detaches_arguments: bool) -> None:
         super().__init__()
