@@ -18,11 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._state.generators import stream_of
 from .._torch.modes import unobserved
 from . import variables
 from .records import Kind, Reading
 from .sketch import sketch_of
-from .streams import global_streams, stream_of
+from .streams import global_streams, sketch_of_stream
 
 
 @dataclass(slots=True)
@@ -66,7 +67,7 @@ class Observer:
             for name, tensor in results.items():
                 found.add(Kind.RESULT, name, name, None, tensor)
             for name, stream in global_streams().items():
-                found.readings[name] = Reading(Kind.STREAM, name, None, stream.sketch())
+                found.readings[name] = Reading(Kind.STREAM, name, None, sketch_of_stream(stream))
         self.unreadable = max(self.unreadable, found.unreadable)
         return found.readings
 
@@ -158,4 +159,6 @@ class _Found:
             self.add_with_gradient(Kind.PARAMETER, key, name, model, value)
         elif id(value) not in self.seen and (stream := stream_of(value)) is not None:
             self.seen[id(value)] = value
-            self.readings.setdefault(key, Reading(Kind.STREAM, name, model, stream.sketch()))
+            self.readings.setdefault(
+                key, Reading(Kind.STREAM, name, model, sketch_of_stream(stream))
+            )

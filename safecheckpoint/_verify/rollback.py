@@ -22,8 +22,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._base.tensors import readable
+from .._state.generators import stream_of
 from .._torch.modes import unobserved
-from .streams import global_streams, stream_of
+from .streams import global_streams
 from .variables import is_trainable
 
 _OWNERS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -41,7 +42,7 @@ class Rollback:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._restores: list[Callable[[], object]] = [
-            functools.partial(stream.set, stream.get()) for stream in global_streams().values()
+            functools.partial(stream.write, stream.read()) for stream in global_streams().values()
         ]
         self._trainable: list[Tensor] = []
         seen: dict[int, object] = {}
@@ -80,7 +81,7 @@ class Rollback:
         if kind in (list, set, deque):
             self._restores.append(functools.partial(_restore_items, value, copy.copy(value)))
         elif (stream := stream_of(value)) is not None:
-            self._restores.append(functools.partial(stream.set, stream.get()))
+            self._restores.append(functools.partial(stream.write, stream.read()))
         return value if kind in (list, tuple, deque) else ()
 
     def _save_tensor(self, tensor: Tensor) -> Iterable[object]:

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
-from .streams import stream_of
+from .._base.objects import is_a
+from .._base.parts import CONTAINERS, parts
+from .._state.generators import stream_of
 
 _DEPTH = 2  # as in trainer.weights[0]
 _MAX_ITEMS = 256  # that are looked at in one container, which could be a whole data set
 _MAX_ELEMENTS = 2**20  # of a tensor that is taken for state; a larger one is more likely data
-_NOT_OPENED = (nn.Module, type, ModuleType, FunctionType)
+# The order of a set may differ between runs, so its items have no names.
+_NOT_OPENED = (Tensor, nn.Module, type, ModuleType, FunctionType, set)
 
 _Test = Callable[[object], bool]
 
@@ -71,18 +73,16 @@ def _find(namespace: Mapping[str, object], is_wanted: _Test) -> Iterator[tuple[s
 def _search(name: str, value: object, depth: int, is_wanted: _Test) -> Iterator[tuple[str, object]]:
     if is_wanted(value):
         yield name, value
-    elif depth and not issubclass(type(value), (Tensor, *_NOT_OPENED)):
-        for suffix, item in _parts(value):
+    elif depth and not is_a(value, _NOT_OPENED):
+        for suffix, item in _named_parts(value):
             yield from _search(name + suffix, item, depth - 1, is_wanted)
 
 
-def _parts(value: object) -> Iterable[tuple[str, object]]:
-    if type(value) is list or type(value) is tuple:
-        return [(f"[{index}]", item) for index, item in enumerate(value[:_MAX_ITEMS])]
-    if type(value) is dict:
-        items = list(itertools.islice(value.items(), _MAX_ITEMS))
-        return [(f"[{key!r}]", item) for key, item in items if type(key) in (str, int)]
-    with suppress(AttributeError, TypeError):
-        attributes = object.__getattribute__(value, "__dict__")
-        return [(f".{key}", item) for key, item in list(attributes.items())[:_MAX_ITEMS]]
-    return ()
+def _named_parts(value: object) -> list[tuple[str, object]]:
+    """The first parts of a value, each with what follows the value's name in Python."""
+    suffix = "[{!r}]" if is_a(value, (tuple, *CONTAINERS)) else ".{}"
+    try:
+        first = list(itertools.islice(parts(value), _MAX_ITEMS))
+    except (AttributeError, TypeError):  # A proxy may claim a dict that it does not have.
+        return []
+    return [(suffix.format(key), item) for key, item in first if type(key) in (str, int)]

@@ -1,5 +1,6 @@
 """safecheckpoint.verify gives each verdict on the right evidence, and leaves no trace."""
 
+import collections
 import contextlib
 import copy
 import json
@@ -84,6 +85,19 @@ def test_random_streams(source):
 
     result = verify(step)
     assert result.exit_code == 1 and names(result, "random stream") == [source]
+
+
+@pytest.mark.parametrize("base", [random.Random, np.random.RandomState])
+def test_a_subclass_of_a_generator_is_compared_and_put_back(base):
+    """It used to move on with each run, so there was no verdict."""
+    kind = type("Mine", (base,), {})
+    net, sources = mlp(), collections.OrderedDict(noise=kind(1))
+
+    def step():
+        checkpoint(lambda x: net(x * sources["noise"].random()), leaf()).sum().backward()
+
+    assert names(verify(step), "random stream") == ["sources['noise']"]
+    assert sources["noise"].random() == kind(1).random()
 
 
 def test_bare_tensors_and_the_results_of_grad():
