@@ -29,8 +29,9 @@ MODEL = """
     def batch():
         return torch.randn(6, 8) * random.random() + numpy.random.default_rng().random()
 
-    def log(text):
-        with open("log", "a") as file:
+    def log(text):  # verify leaves a cache alone, so this outlasts the runs.
+        os.makedirs("__pycache__", exist_ok=True)
+        with open("__pycache__/log", "a") as file:
             print(text, file=file)
 """
 
@@ -81,7 +82,7 @@ def test_an_endless_unseeded_program_with_no_optimizer(write, verify, tmp_path):
     )
     data, _ = verify("--steps", "2", script)
     assert data["verdict"] == "same" and data["version"] == 1
-    assert (tmp_path / "log").read_text().split() == ["step"] * 6
+    assert (tmp_path / "__pycache__/log").read_text().split() == ["step"] * 6
 
 
 @pytest.mark.slow
@@ -112,7 +113,7 @@ def test_accumulation_with_workers_and_a_fault_that_starts_late(write, verify, t
     )
     data, _ = verify("--steps=2", script)
     assert data["exit_code"] == 1 and data["differences"][0]["moment"] == "step 2"
-    assert (tmp_path / "log").read_text().split() == list("12345678") * 4
+    assert (tmp_path / "__pycache__/log").read_text().split() == list("12345678") * 4
 
 
 @pytest.mark.slow
@@ -135,7 +136,7 @@ def test_ranks_are_compared_one_by_one(write, verify, tmp_path):
     data, _ = verify(*launcher, f"--master-port={free_port()}", script)
     assert data["exit_code"] == 1
     assert {each["process"] for each in data["differences"]} == {"rank 1"}
-    assert not any(map(is_running, (tmp_path / "log").read_text().split()))
+    assert not any(map(is_running, (tmp_path / "__pycache__/log").read_text().split()))
 
 
 @pytest.mark.parametrize(
@@ -179,10 +180,11 @@ def test_an_interrupt_ends_a_worker_in_a_session_of_its_own(interrupt, write, tm
     ) as running:
         while not (tmp_path / "pid").exists() and running.poll() is None:
             time.sleep(0.02)
+        pid = int((tmp_path / "pid").read_text())
         running.send_signal(interrupt)
         _, said = running.communicate(timeout=60)
     assert running.returncode == 130 and b"Traceback" not in said
-    assert not is_running(int(Path(tmp_path, "pid").read_text()))
+    assert not is_running(pid) and not (tmp_path / "pid").exists()
 
 
 @pytest.mark.slow

@@ -81,9 +81,10 @@ def _activate() -> None:
 
 
 def _join_verification(folder: str) -> None:
-    """Let ``safecheckpoint verify`` find this process to end it. See verify/launch.py."""
+    """Let ``safecheckpoint verify`` find this process to end it, and undo what it does to files."""
     import fcntl
     import random
+    import runpy
 
     try:
         lock = os.open(os.path.join(folder, f"{os.getpgrp()}.group"), os.O_CREAT | os.O_RDWR)
@@ -91,6 +92,7 @@ def _join_verification(folder: str) -> None:
         os.stat(os.path.join(folder, "task.json"))
     except FileNotFoundError:  # The run is over already.
         os._exit(1)
+    runpy.run_path(os.path.join(_PACKAGE, "_cli", "verify", "journal.py"))["install"](folder)
     random.seed(0)  # The program may draw before it imports torch.
 
 

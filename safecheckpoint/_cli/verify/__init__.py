@@ -2,6 +2,9 @@
 
 ``launch`` starts a run and ends it. ``watch`` works inside the program's processes. The two talk
 only through the files of a temporary ``folder``, which works across any launcher in between.
+
+Each process notes in a ``journal`` what it is about to do to files. After a run, ``workspace`` has
+``restore`` undo that, and in the end it looks for changes that the journal has missed.
 """
 
 from __future__ import annotations
@@ -10,7 +13,9 @@ import argparse
 import json
 import os
 import shlex
+import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..._verify.judge import Subject, judge
@@ -25,8 +30,9 @@ Run an unchanged program with checkpointing off, with safecheckpoint and with
 torch's checkpoint, from the same seeds, and compare its gradients, parameters,
 buffers and random streams.
 
-The program runs several times (three or four), with all its side effects, such
-as the files that it writes. Each run is stopped after a few steps.
+The program runs three times or more, and each run is stopped after a few steps.
+Files that it changes through Python or torch.save are put back after each run.
+Its other side effects, such as uploads, happen each time.
 
 {program.HELP}"""
 
@@ -57,12 +63,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if os.name != "posix":
         raise program.ProgramError("this needs Linux or macOS. Call safecheckpoint.verify(step)")
-    from .launch import Launcher  # It imports fcntl, which only those systems have.
-
-    command = program.command_for(arguments.program)
-    cure = f"start it as: safecheckpoint run {shlex.join(arguments.program)}"
+    warnings: list[str] = []
     try:
-        verification = judge(Subject(Launcher(command, arguments.steps).run, "program", cure))
+        verification = _judge(arguments.program, arguments.steps, warnings)
     except program.ProgramError:
         raise
     except Exception:  # Python would exit with 1, which is the verdict against torch.
@@ -70,8 +73,37 @@ def main(arguments: argparse.Namespace) -> int:
         verification = Verification(2, summary, error=traceback.format_exc())
     print(verification, flush=True)
     if arguments.json:
-        Path(arguments.json).write_text(json.dumps(verification.to_dict(), indent=2) + "\n")
+        data = {**verification.to_dict(), "warnings": warnings}
+        Path(arguments.json).write_text(json.dumps(data, indent=2) + "\n")
     return verification.exit_code
+
+
+def _judge(words: list[str], steps: int, warnings: list[str]) -> Verification:
+    """The warnings about files are also printed at once, since there may be no verdict."""
+    # These import fcntl, which Windows does not have.
+    from .launch import Launcher
+    from .workspace import Workspace
+
+    command = program.command_for(words)
+    cure = f"start it as: safecheckpoint run {shlex.join(words)}"
+    print(
+        f"verify runs the program three times or more, up to step {steps}, and after each run "
+        "puts back the files that Python or torch.save changed.",
+        file=sys.stderr,
+    )
+    workspace = Workspace()
+    warnings += _warn(workspace.leftovers())
+    try:
+        return judge(Subject(Launcher(command, steps, workspace).run, "program", cure))
+    finally:
+        warnings += _warn(workspace.changes())
+
+
+def _warn(found: Iterable[str]) -> list[str]:
+    warnings = list(found)
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    return warnings
 
 
 def _step_count(text: str) -> int:

@@ -1,6 +1,7 @@
 """The files through which ``verify`` and the program's processes talk during one run.
 
 task.json         the way to run in, and the number of steps
+journal.json      where the originals of files are kept, and which folders are left alone
 output            all that the program prints
 ID.group          locked while any Python process of that process group lives
 NAME.recording    what one process has observed so far, as one pickle after another

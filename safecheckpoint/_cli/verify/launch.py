@@ -8,7 +8,6 @@ own. The groups get SIGKILL, because many training programs answer SIGTERM by sa
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -17,11 +16,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from ..._verify.records import Run, Way
 from .. import program
 from .folder import VARIABLE, Folder
+from .workspace import Workspace, is_locked
 
 _POLL_SECONDS = 0.05
 _WAIT_AFTER_CTRL_C_SECONDS = 2
@@ -33,13 +32,13 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class Launcher:
     """Runs one command again and again."""
 
-    def __init__(self, command: list[str], steps: int) -> None:
-        self._command, self._steps = command, steps
-        self._runs = 0
+    def __init__(self, command: list[str], steps: int, workspace: Workspace) -> None:
+        self._command, self._steps, self._workspace = command, steps, workspace
+        self._ways: list[Way] = []
 
     def run(self, way: Way) -> Run:
-        self._runs += 1
-        _show(f"run {self._runs}, {way.value}{' again' if self._runs > 3 else ''}:")
+        _show(f"run {len(self._ways) + 1}, {way.value}{' again' if way in self._ways else ''}:")
+        self._ways.append(way)
         try:
             with (
                 _interruptions() as received,
@@ -47,11 +46,12 @@ class Launcher:
             ):
                 folder = Folder(path)
                 folder.write_task(way, self._steps)
-                process = self._start(folder)
-                try:
-                    status = self._follow(process, folder, received)
-                finally:
-                    _kill_all(process, folder)
+                with self._workspace.protected(folder):
+                    process = self._start(folder)
+                    try:
+                        status = self._follow(process, folder, received)
+                    finally:
+                        _kill_all(process, folder)
                 return Run(folder.recordings(), _error(folder, status) if status else None)
         finally:
             _show("\n")
@@ -124,7 +124,7 @@ def _kill_all(process: subprocess.Popen[bytes], folder: Folder) -> None:
     deadline = time.monotonic() + _WAIT_FOR_DEATH_SECONDS
     # Waiting matters: the next run needs the memory and the ports that these processes hold.
     while (
-        alive := list(filter(_is_locked, folder.marked("group")))
+        alive := list(filter(is_locked, folder.marked("group")))
     ) and time.monotonic() < deadline:
         for path in alive:
             _signal_group(int(path.stem), signal.SIGKILL)
@@ -134,15 +134,6 @@ def _kill_all(process: subprocess.Popen[bytes], folder: Folder) -> None:
 def _signal_group(group: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for zombies.
         os.killpg(group, number)
-
-
-def _is_locked(path: Path) -> bool:
-    with open(path, "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 def _error(folder: Folder, status: int) -> str:

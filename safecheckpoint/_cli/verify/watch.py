@@ -16,11 +16,14 @@ import random
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
 
+from ..._patch.edits import assign
+from ..._torch.files import FILE_WRITERS
 from ..._verify.observer import Observer
 from ..._verify.recorder import Recorder
 from .folder import VARIABLE, Folder
@@ -36,6 +39,8 @@ _watching = ExitStack()
 
 def watch() -> None:
     folder = Folder(os.environ[VARIABLE])
+    for owner, name in FILE_WRITERS:
+        assign(_watching, owner, name, _announcing(getattr(owner, name)))
     way, steps = folder.read_task()
     _seed(int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else 0)
     # A data loader's workers would each make a folder for a socket, and leave it when killed.
@@ -43,6 +48,17 @@ def watch() -> None:
     watcher = _Watcher(folder, steps)
     _watching.enter_context(watcher.recorder.watching(way))
     atexit.register(watcher.at_exit)
+
+
+def _announcing(write: Callable[..., object]) -> Callable[..., object]:
+    """Tell the journal of a file that torch is about to write, as Python's ``open`` would."""
+
+    def announced(owner: object, /, *args: object, **kwargs: object) -> object:
+        if args and isinstance(args[0], (str, bytes, os.PathLike)):
+            sys.audit("open", args[0], "w", os.O_WRONLY)
+        return write(owner, *args, **kwargs)
+
+    return announced
 
 
 def _seed(seed: int) -> None:

@@ -1,0 +1,88 @@
+"""Make the paths in a journal what they were. Nothing that is not in it is ever removed."""
+
+from __future__ import annotations
+
+import errno
+import filecmp
+import os
+import shutil
+import stat
+from collections.abc import Collection
+from contextlib import suppress
+
+from .journal import Entry, Journal, identity_of
+
+
+def restore(journal: Journal, uncopied: Collection[str]) -> dict[Entry, OSError]:
+    """Returns what could not be put back.
+
+    Args:
+        uncopied: the identities of the user's files that have no copy. A tool such as ``mv`` may
+            have moved one to a path that the program had made, and there it must stay.
+    """
+    entries = sorted(journal.entries().values())  # A folder comes before what is in it.
+    for entry in reversed(entries):
+        with suppress(OSError):  # If it stands in an original's way, that is reported below.
+            _clear(entry, uncopied)
+    failures = {}
+    for entry in entries:
+        try:
+            if entry.mode:
+                _put_back(entry, os.path.join(journal.folder, entry.copy))
+        except OSError as error:
+            failures[entry] = error
+    return failures
+
+
+def _clear(entry: Entry, uncopied: Collection[str]) -> None:
+    """Remove what is at the path, unless it is the folder or the file that was there before."""
+    _require_same_place(entry.path)
+    status = os.lstat(entry.path)
+    if stat.S_ISDIR(status.st_mode):
+        if not stat.S_ISDIR(entry.mode):
+            os.rmdir(entry.path)
+    elif not _is_same_file(entry) and identity_of(status) not in uncopied:
+        os.unlink(entry.path)
+
+
+def _put_back(entry: Entry, copy: str) -> None:
+    path = entry.path
+    _require_same_place(path)
+    if not os.path.lexists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if entry.copy:
+            shutil.move(copy, path)
+        else:
+            os.mkdir(path)
+    elif _is_same_file(entry):
+        _rewrite(path, copy)
+    elif entry.copy or not stat.S_ISDIR(os.lstat(path).st_mode):
+        raise FileExistsError(errno.EEXIST, "Something else is in its place")
+    if os.lstat(path).st_mode != entry.mode and not os.path.islink(path):
+        os.chmod(path, stat.S_IMODE(entry.mode))
+
+
+def _rewrite(path: str, copy: str) -> None:
+    """Writing into the file keeps its owner, and mends its other names too."""
+    filecmp.clear_cache()
+    if not filecmp.cmp(copy, path, shallow=False):
+        if not os.access(path, os.W_OK):
+            os.chmod(path, stat.S_IRUSR | stat.S_IWUSR)
+        shutil.copyfile(copy, path)
+    before = os.stat(copy)
+    if os.stat(path).st_mtime_ns != before.st_mtime_ns:
+        with suppress(PermissionError):  # Only its owner may set a file's time.
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def _is_same_file(entry: Entry) -> bool:
+    status = os.lstat(entry.path)
+    are_files = stat.S_ISREG(status.st_mode) and stat.S_ISREG(entry.mode)
+    return are_files and identity_of(status) == entry.identity
+
+
+def _require_same_place(path: str) -> None:
+    """If a link has replaced one of its folders, the path now leads to some other file."""
+    folder = os.path.dirname(path)
+    if os.path.realpath(folder) != folder:
+        raise NotADirectoryError(errno.ENOTDIR, "A link has replaced its folder")
