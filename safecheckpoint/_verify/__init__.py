@@ -4,7 +4,7 @@ The program is run in three *ways* from the same state: with checkpointing off, 
 checkpoint and with ours. The run without checkpointing is the truth.
 
 - ``recorder`` watches one run. After each step it has ``observer`` find and name the model's
-  tensors, and ``sketch`` reduce each to a few numbers. ``records`` holds the result.
+  tensors and ``attributes``, and ``sketch`` reduce each to a few numbers. ``records`` holds them.
 - ``compare`` finds what differs between two runs, and ``judge`` turns that into a ``verification``.
   ``no_verdict`` has the reasons for which the runs may prove nothing.
 - ``step`` makes the runs in this process, with ``rollback`` between them. The command line makes

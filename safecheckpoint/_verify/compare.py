@@ -2,7 +2,7 @@
 
 Two harmless things make runs differ. A reentrant or compiled checkpoint adds gradients up in
 another order, and some kernels are not deterministic. The first is allowed for by the precision of
-the dtype. The second is measured, as the difference between two plain runs.
+the dtype. The second is measured for each tensor, as the difference between runs made in one way.
 
 Either grows once it has gone through an update. Adam turns a gradient that is nothing but rounding
 error into a full-sized move of its parameter. So after the runs have drifted apart, parameters are
@@ -12,7 +12,7 @@ no longer compared, and the rest only coarsely. Faults nearly always show before
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .records import Kind, Observation, Reading, Recording, Sketch
@@ -25,11 +25,15 @@ _FLOAT32_EPS = 2.0**-23
 _DIGITS_KEPT = 0.7
 # A gradient that should be zero is all rounding error, which is set by the size of the others.
 _SHARE_OF_LARGEST_GRADIENT = 0.05
-# Two plain runs give only one sample of the noise, so the margin is wide.
+# A few runs give only a few samples of the noise, so the margin is wide.
 _NOISE_MARGIN = 10
 # Kernels explain a relative difference up to this between two plain runs.
 _LARGEST_NOISE = 0.01
 _ALLOWED_AFTER_DRIFT = 0.1
+# Noise that would excuse a difference of this size, or has excused half of it, may hide a fault.
+_LARGEST_ALLOWANCE = 0.1
+# A gradient may be one ulp off in one element, and a sketch may overstate that.
+_ULPS = 1.5
 
 
 @dataclass(slots=True)
@@ -40,51 +44,94 @@ class Comparison:
     differences: list[Difference] = field(default_factory=list)
     # The largest relative difference that was put down to rounding or noise, when it first arose.
     tolerated: float = 0.0
+    # What varies too much between runs to be called right or wrong.
+    doubtful: list[str] = field(default_factory=list)
 
 
 def compare(
-    process: str, plain: Recording, other: Recording, again: Recording | None, is_compiled: bool
+    process: str, plains: list[Recording], others: list[Recording], is_compiled: bool
 ) -> Comparison:
-    """Compare one process's recordings.
+    """Compare one process's recordings. A difference counts only if all the others show it.
 
     Args:
-        again: a second plain run, to measure the noise by.
+        plains: the plain run and its repeats.
+        others: a run in another way, and its repeats.
         is_compiled: whether the compiler planned a recompute, which may round the forward anew.
     """
     result, has_drifted = Comparison(), False
-    coarsest_eps = plain.coarsest_eps if is_compiled or other.nested_backward else 0.0
-    repeats = again.observations if again else plain.observations
-    for truth, seen, repeat in zip(plain.observations, other.observations, repeats, strict=False):
-        gaps, noise = _gaps(truth, seen), _gaps(truth, repeat)
+    plain, limit = plains[0], _noise_limit(plains[0])
+    reordered_eps = plain.coarsest_eps if is_compiled or others[0].nested_backward else 0.0
+    for moment in zip(*(run.observations for run in plains + others), strict=False):
+        truths, seens = moment[: len(plains)], moment[len(plains) :]
+        truth, seen = truths[0], seens[0]
+        all_gaps = [_gaps(truth, each) for each in seens]
+        # More than a kernel's noise among the others may be the fault itself, so it excuses none.
+        noise, own_noise = _spread(truths), _spread(seens)
+        noise |= {key: gap for key, gap in own_noise.items() if noise.get(key, limit) < gap < limit}
         loudest = {kind: _largest(truth, noise, kind) for kind in Kind}
-        gradients_differ = _largest(truth, gaps, Kind.GRADIENT) > 0
-        for key, gap in gaps.items():
-            reading = truth.readings[key]
-            if not gap or noise.get(key) == math.inf:
+        gradients_differ = any(_largest(truth, gaps, Kind.GRADIENT) for gaps in all_gaps)
+        for key in all_gaps[0]:
+            reading, gaps = truth.readings[key], [each.get(key, 0.0) for each in all_gaps]
+            if not max(gaps) or _is_arbitrary(reading, noise[key], limit):
                 continue
             if reading.kind is Kind.PARAMETER and (has_drifted or gradients_differ):
                 continue
-            allowed = [_NOISE_MARGIN * noise.get(key, 0.0)]
-            if reading.sketch is not None and reading.sketch.eps:  # It is a floating-point tensor.
-                allowed += _NOISE_MARGIN * loudest[reading.kind], _ALLOWED_AFTER_DRIFT * has_drifted
-                # A buffer comes from the forward, which the order of the backward cannot change.
-                if is_compiled or reading.kind is not Kind.BUFFER:
-                    eps = max(min(reading.sketch.eps, _FLOAT32_EPS), coarsest_eps)
-                    allowed.append(eps**_DIGITS_KEPT)
-            if gap > max(allowed):
+            allowed = _NOISE_MARGIN * noise[key]
+            if has_drifted and reading.kind is Kind.ATTRIBUTE:  # A count may follow from a float.
+                allowed = max(allowed, _ALLOWED_AFTER_DRIFT)
+            if reading.sketch is not None and (eps := reading.sketch.eps):  # It is floating-point.
+                if has_drifted:
+                    coarse = _NOISE_MARGIN * loudest[reading.kind], _ALLOWED_AFTER_DRIFT
+                    allowed = max(allowed, *coarse)
+                if is_compiled or _follows_backward(reading.kind, gradients_differ):
+                    reordering = max(min(eps, _FLOAT32_EPS), reordered_eps) ** _DIGITS_KEPT
+                    allowed = max(allowed, reordering)
+                if reading.kind in (Kind.GRADIENT, Kind.RESULT) and (size := _size(reading.sketch)):
+                    ulp = max(eps, plain.coarsest_eps) * min(reading.sketch.largest / size, 1.0)
+                    allowed = max(allowed, _ULPS * ulp)
+            if min(gaps) > allowed:
                 result.differences.append(_describe(process, truth, reading, seen.readings[key]))
             elif not has_drifted:
-                result.tolerated = max(result.tolerated, gap)
+                result.tolerated = max(result.tolerated, min(max(gaps), allowed))
+                is_wide = max(allowed, 2 * max(gaps)) > _LARGEST_ALLOWANCE
+                if max(gaps) > allowed or (noise[key] and is_wide):
+                    result.doubtful.append(_subject(reading))
         if result.differences:
             return result
         has_drifted = has_drifted or (truth.is_step and result.tolerated > 0)
-    result.differences += _other_length(process, plain, other)
+    for other in others:
+        if differences := list(_other_length(process, plain, other)):
+            result.differences = differences
     return result
+
+
+def _noise_limit(plain: Recording) -> float:
+    return max(_LARGEST_NOISE, plain.coarsest_eps**_DIGITS_KEPT)
+
+
+def _spread(alike: Sequence[Observation]) -> dict[str, float]:
+    """How far each reading of the first is from that of its farthest repeat."""
+    repeats = [_gaps(alike[0], repeat) for repeat in alike[1:]]
+    return {
+        key: max((gaps.get(key, 0.0) for gaps in repeats), default=0.0) for key in alike[0].readings
+    }
+
+
+def _is_arbitrary(reading: Reading, noise: float, limit: float) -> bool:
+    """Whether it varies for a reason of its own, as an attribute that holds a time does."""
+    if reading.kind is Kind.ATTRIBUTE and reading.sketch is not None:
+        return noise > (limit if len(reading.sketch.values) > 1 else 0.0)
+    return noise == math.inf
+
+
+def _follows_backward(kind: Kind, gradients_differ: bool) -> bool:
+    """A buffer comes from the forward. So do most attributes, but one may note a gradient."""
+    return gradients_differ if kind is Kind.ATTRIBUTE else kind is not Kind.BUFFER
 
 
 def compare_repeat(process: str, plain: Recording, again: Recording) -> Comparison:
     """Compare two plain runs. Their differences are what kernels cannot account for."""
-    limit = max(_LARGEST_NOISE, plain.coarsest_eps**_DIGITS_KEPT)
+    limit = _noise_limit(plain)
     for truth, repeat in zip(plain.observations, again.observations, strict=False):
         gaps = _gaps(truth, repeat)
         if truth is plain.observations[0] and not truth.is_step:
@@ -97,7 +144,8 @@ def compare_repeat(process: str, plain: Recording, again: Recording) -> Comparis
             ]:
                 return Comparison(weights)
         # A stream that differs alone is drawn from by something that the training does not use.
-        ignored = {Kind.STREAM}
+        # An attribute may hold a time.
+        ignored = {Kind.STREAM, Kind.ATTRIBUTE}
         if _largest(truth, gaps, Kind.GRADIENT):
             ignored.add(Kind.PARAMETER)
         gaps = {key: gap for key, gap in gaps.items() if truth.readings[key].kind not in ignored}
@@ -127,7 +175,8 @@ def _gap(truth: Sketch | None, seen: Sketch | None, least_size: float = 0.0) -> 
         return 0.0
     if truth is None or seen is None or truth.form != seen.form:
         return math.inf
-    return math.dist(truth.values, seen.values) / (max(_size(truth), least_size) or _size(seen))
+    distance = math.dist(truth.values, seen.values)
+    return distance and distance / (max(_size(truth), least_size) or _size(seen))
 
 
 def _size(sketch: Sketch) -> float:
@@ -139,9 +188,13 @@ def _largest(truth: Observation, gaps: dict[str, float], kind: Kind) -> float:
     return max(filter(math.isfinite, finite), default=0.0)
 
 
+def _subject(reading: Reading) -> str:
+    return f"the gradient of {reading.name}" if reading.kind is Kind.GRADIENT else reading.name
+
+
 def _describe(process: str, when: Observation, truth: Reading, seen: Reading) -> Difference:
     old, new, relative = truth.sketch, seen.sketch, None
-    subject = f"the gradient of {truth.name}" if truth.kind is Kind.GRADIENT else truth.name
+    subject = _subject(truth)
     if new is None:
         text = f"{truth.name} has no gradient"
     elif old is None:

@@ -2,7 +2,8 @@
 
 The plain run comes first, since nothing can be judged without it. If the other two then match it
 bit for bit, that settles it. Otherwise the plain run is repeated before anyone is blamed: the
-program itself may not give the same result twice.
+program itself may not give the same result twice. Two runs can also agree by chance, so a run that
+still differs is repeated as well.
 """
 
 from __future__ import annotations
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from .._report import RowData
 
 _SHOWN_SITES = 4
+# A relative difference below this could be a kernel's, so it must show in more runs.
+_SLIGHT = 0.05
+_RUNS_FOR_SLIGHT = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,8 @@ class Subject:
     noun: str
     # How its user switches to safecheckpoint, to follow "What to do:".
     cure: str
+    # How its user verifies more steps, in the same form.
+    longer: str
 
 
 def judge(subject: Subject) -> Verification:
@@ -41,33 +47,63 @@ def judge(subject: Subject) -> Verification:
         return no_verdict.plain_failed(noun, plain.error)
     ours = subject.run(Way.OURS)
     # Our run decides this, because the plain run does not see the calls in compiled code.
-    if ours.error is None and (problem := no_verdict.nothing_to_compare(noun, ours)) is not None:
+    problem = no_verdict.nothing_to_compare(noun, subject.longer, ours)
+    if ours.error is None and problem is not None:
         return problem
     stock = subject.run(Way.TORCH)
     if (problem := no_verdict.crowded(noun, plain, ours, stock)) is not None:
         return problem
 
-    again = None
-    if not all(_is_identical(plain, run) for run in (ours, stock)):
-        again = subject.run(Way.PLAIN)
-        differences = _compare_repeat(plain, again).differences
-        if (problem := no_verdict.not_repeatable(noun, again, differences)) is not None:
-            return problem
-    by_ours, by_stock = _compare(plain, ours, again), _compare(plain, stock, again)
+    runs = {Way.PLAIN: [plain], Way.OURS: [ours], Way.TORCH: [stock]}
+    if (problem := _repeat(subject, runs)) is not None:
+        return problem
+    by_ours, by_stock = (_compare(runs[Way.PLAIN], runs[way]) for way in (Way.OURS, Way.TORCH))
     verification = _verdict(subject, ours, stock, by_ours.differences, by_stock.differences)
-    notes = _notes(plain, again, ours, max(by_ours.tolerated, by_stock.tolerated))
+    notes = _notes(runs[Way.PLAIN], ours, max(by_ours.tolerated, by_stock.tolerated))
+    if doubtful := list(dict.fromkeys(by_ours.doubtful + by_stock.doubtful))[:_SHOWN_SITES]:
+        if verification.exit_code == 0:
+            return no_verdict.too_noisy(noun, doubtful)
+        notes.append(f"there is too much noise to judge {', '.join(doubtful)}.")
     if verification.exit_code == 0:
         untested = _never_recomputed(ours)
         if len(untested) == len({_site(row) for row in ours.rows if row["engine"] != LEFT_ALONE}):
-            return no_verdict.never_recomputed(noun, untested[:_SHOWN_SITES])
+            return no_verdict.never_recomputed(noun, subject.longer, untested[:_SHOWN_SITES])
         if (problem := no_verdict.never_finite(noun, plain)) is not None:
             return problem
         notes += [
             f"no backward went through {site}, so the verdict does not cover it. If it is trained "
-            "later, verify more steps."
+            f"later, {subject.longer}."
             for site in untested
         ]
     return replace(verification, notes=[*verification.notes, *notes])
+
+
+def _repeat(subject: Subject, runs: dict[Way, list[Run]]) -> Verification | None:
+    """Add to ``runs`` until each difference is confirmed or gone, or there is no verdict."""
+    plains, ways = runs[Way.PLAIN], (Way.OURS, Way.TORCH)
+    if all(_is_identical(plains[0], runs[way][0]) for way in ways):
+        return None
+    for _ in range(_RUNS_FOR_SLIGHT - 1):
+        plains.append(again := subject.run(Way.PLAIN))
+        differences = _compare_repeat(plains[0], again).differences
+        if (problem := no_verdict.not_repeatable(subject.noun, again, differences)) is not None:
+            return problem
+        is_settled = True
+        for way in ways:
+            if _needs_repeat(plains, runs[way]):
+                runs[way].append(again := subject.run(way))
+                if again.error is not None:
+                    return no_verdict.not_repeatable(subject.noun, again, [])
+                is_settled &= not _needs_repeat(plains, runs[way])
+        if is_settled:
+            break
+    return None
+
+
+def _needs_repeat(plains: list[Run], others: list[Run]) -> bool:
+    sizes = [each.relative for each in _compare(plains, others).differences]
+    are_slight = all(size is not None and size < _SLIGHT for size in sizes)
+    return bool(sizes) and (len(others) == 1 or are_slight)
 
 
 def _verdict(
@@ -89,8 +125,8 @@ def _verdict(
         extent = f" over {steps} steps" if steps > 1 else ""
         return Verification(
             0,
-            f"torch's checkpoint gives the plain result here. Gradients, parameters, buffers and "
-            f"random streams agree{extent}.",
+            f"torch's checkpoint gives the plain result here. Gradients, parameters, buffers, "
+            f"attributes and random streams agree{extent}.",
             call_sites=_suspects(ours),
         )
     summary, advice = "torch's checkpoint changes the result. ", subject.cure
@@ -125,20 +161,21 @@ def _our_fault(
 
 
 def _is_identical(plain: Run, run: Run) -> bool:
-    comparison = _compare(plain, run, None)
+    comparison = _compare([plain], [run])
     return run.error is None and not comparison.differences and not comparison.tolerated
 
 
-def _compare(plain: Run, run: Run, again: Run | None) -> Comparison:
+def _compare(plains: list[Run], others: list[Run]) -> Comparison:
     """Compare process by process. A run that failed is judged by its error alone."""
+    plain, run = plains[0], others[0]
     if run.error is not None:
         return Comparison()
     is_compiled = any("compil" in row["engine"] for row in run.rows)
     parts = []
     for name in sorted({*plain.recordings, *run.recordings}, key=lambda name: (len(name), name)):
-        truth, seen = (each.recordings.get(name, Recording()) for each in (plain, run))
-        repeat = again.recordings.get(name) if again else None
-        parts.append(compare(name, truth, seen, repeat, is_compiled))
+        truths = [each.recordings.get(name, Recording()) for each in plains]
+        seens = [each.recordings.get(name, Recording()) for each in others]
+        parts.append(compare(name, truths, seens, is_compiled))
     return _merged(parts)
 
 
@@ -158,7 +195,8 @@ def _merged(parts: list[Comparison]) -> Comparison:
         for part in parts
         for difference in sorted(part.differences, key=lambda each: order.index(each.kind))
     ]
-    return Comparison(differences, max((part.tolerated for part in parts), default=0.0))
+    tolerated = max((part.tolerated for part in parts), default=0.0)
+    return Comparison(differences, tolerated, [name for part in parts for name in part.doubtful])
 
 
 # ---------------------------------------------------------------- explaining
@@ -200,6 +238,8 @@ def _cause(ours: Run, differences: list[Difference]) -> str | None:
             "torch's checkpoint runs the forward again in the backward, which updates these "
             "buffers a second time"
         )
+    if Kind.ATTRIBUTE.value in kinds:
+        causes.append("torch's recompute writes these attributes a second time")
     if Kind.STREAM.value in kinds:
         causes.append(
             "torch's checkpoint does not rewind this random stream, so its recompute draws other "
@@ -220,9 +260,9 @@ def _cause(ours: Run, differences: list[Difference]) -> str | None:
     return "; and ".join(causes) + "." if causes else None
 
 
-def _notes(plain: Run, again: Run | None, ours: Run, tolerated: float) -> list[str]:
-    notes = []
-    if noise := again and _compare_repeat(plain, again).tolerated:
+def _notes(plains: list[Run], ours: Run, tolerated: float) -> list[str]:
+    notes, (plain, *repeats) = [], plains
+    if noise := max((_compare_repeat(plain, again).tolerated for again in repeats), default=0.0):
         notes.append(
             f"two plain runs differ by {noise:.1e}, relative to the values, as when kernels are "
             "not deterministic. The other runs were judged against that."

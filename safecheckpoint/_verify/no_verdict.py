@@ -1,7 +1,7 @@
 """The reasons for which runs prove nothing, each with what the user can do about it.
 
 Runs that agree are evidence only if a fault would have shown in them. ``noun`` is how a message
-refers to what was run: "program" or "step".
+refers to what was run: "program" or "step". ``longer`` says how to verify more steps of it.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def plain_failed(noun: str, error: str) -> Verification:
     return Verification(2, summary, error=error)
 
 
-def nothing_to_compare(noun: str, ours: Run) -> Verification | None:
+def nothing_to_compare(noun: str, longer: str, ours: Run) -> Verification | None:
     if ours.rows and all(row["engine"] == LEFT_ALONE for row in ours.rows):
         return Verification(
             2,
@@ -43,7 +43,7 @@ def nothing_to_compare(noun: str, ours: Run) -> Verification | None:
             2,
             f"No verdict: the {noun} made no checkpointed call with gradients enabled.",
             advice="switch checkpointing on, as by gradient_checkpointing_enable(), and put the "
-            "model in training mode. If it starts only later in the run, verify more steps.",
+            f"model in training mode. If it starts only later in the run, {longer}.",
         )
     if not any(recording.ran_backward for recording in ours.recordings.values()):
         return Verification(
@@ -79,6 +79,16 @@ def not_repeatable(noun: str, again: Run, differences: list[Difference]) -> Veri
     )
 
 
+def too_noisy(noun: str, doubtful: list[str]) -> Verification:
+    return Verification(
+        2,
+        f"No verdict: the {noun} varies so much between runs that a fault could hide in it.",
+        cause=f"noise in {', '.join(doubtful)}, as from kernels that are not deterministic.",
+        advice="verify in float32, or with deterministic kernels, as by "
+        "torch.use_deterministic_algorithms(True).",
+    )
+
+
 def crowded(noun: str, *runs: Run) -> Verification | None:
     if not any(each.has_twin for run in runs for each in run.recordings.values()):
         return None
@@ -90,12 +100,12 @@ def crowded(noun: str, *runs: Run) -> Verification | None:
     )
 
 
-def never_recomputed(noun: str, sites: list[str]) -> Verification:
+def never_recomputed(noun: str, longer: str, sites: list[str]) -> Verification:
     return Verification(
         2,
         f"No verdict: no backward of the {noun} went through a checkpointed call.",
         call_sites=sites,
-        advice="verify more steps, so that one of them trains the checkpointed part.",
+        advice=f"{longer}, so that one of them trains the checkpointed part.",
     )
 
 

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from .._state.generators import stream_of
 from .._torch.modes import unobserved
 from . import variables
+from .attributes import attribute_sketches
 from .records import Kind, Reading
 from .sketch import sketch_of
 from .streams import global_streams, sketch_of_stream
@@ -32,7 +33,7 @@ class _Known:
 
     # It must not be kept alive: the program may be freeing it to make room.
     reference: weakref.ref[nn.Module | Optimizer]
-    # Its class and its number among those of that class, from when it is first seen with tensors.
+    # Its class and its number among those of that class, from when it is first seen with state.
     key: str | None = None
 
 
@@ -87,6 +88,9 @@ class Observer:
                     found.add_with_gradient(kind, key, prefix + name, model, value)
                 else:
                     found.add_variable(key, prefix + name, model, value)
+            for name, sketch in attribute_sketches(module):
+                reading = Reading(Kind.ATTRIBUTE, prefix + name, model, sketch)
+                found.readings[f"attribute {self._key(known)}.{name}"] = reading
 
     def _read_optimizers(self, found: _Found) -> None:
         for known in self._known:

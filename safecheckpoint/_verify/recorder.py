@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import platform
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -25,6 +26,7 @@ from .._route import Engine
 from .._torch.compiler import is_tracing, never_compiled
 from .._torch.devices import accelerator_type
 from .._torch.engine import ENGINE_ENTRY, current_backward_id, engine_call_facts, graph_dtypes
+from .._torch.watching import deterministic_kernels, direct_backwards_through
 from .observer import Observer
 from .records import Observation, Recording, Way
 
@@ -43,17 +45,19 @@ class Recorder:
         self._report = Report()
         self._backwards = 0  # since the last step
         self._stepped_in_backward = False
+        self._in_backward: set[int] = set()  # the threads, since backward() passes both wrappers
 
     @contextmanager
     def watching(self, way: Way) -> Iterator[None]:
         """Record what the process does inside the block."""
-        with divert(_ENGINES[way]), self._report, ExitStack() as undo:
+        with divert(_ENGINES[way]), self._report, deterministic_kernels(), ExitStack() as undo:
             # Copies and unpickled objects are made without __init__.
             for owner in (nn.Module, Optimizer):
                 for method in ("__init__", "__setstate__"):
                     assign(undo, owner, method, self._noting(getattr(owner, method)))
             engine = getattr(torch.autograd, ENGINE_ENTRY)
             assign(undo, torch.autograd, ENGINE_ENTRY, self._counting(engine))
+            undo.enter_context(direct_backwards_through(self._counting))
             undo.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
             yield
 
@@ -80,10 +84,16 @@ class Recorder:
             if current_backward_id() != -1:
                 self.recording.nested_backward = True
                 return engine(*args, **kwargs)
+            if (thread := threading.get_ident()) in self._in_backward:
+                return engine(*args, **kwargs)
             roots, creates_graph = engine_call_facts(*args, **kwargs)
             if not self.recording.ran_backward:
                 self.recording.coarsest_eps = _coarsest_eps(graph_dtypes(roots))
-            returned = engine(*args, **kwargs)
+            try:
+                self._in_backward.add(thread)
+                returned = engine(*args, **kwargs)
+            finally:
+                self._in_backward.discard(thread)
             self._after_backward(returned, creates_graph)
             return returned
 

@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     """What is compared. Differences are listed in this order, which puts causes before effects."""
 
     BUFFER = "buffer"
+    ATTRIBUTE = "attribute"
     STREAM = "random stream"
     GRADIENT = "gradient"
     RESULT = "result"
@@ -44,6 +45,8 @@ class Sketch:
     eps: float = 0.0
     # False if an element is infinite or NaN. Those are only counted, so they hide a difference.
     is_finite: bool = True
+    # The magnitude of the largest element, which sets what one rounding can cost.
+    largest: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

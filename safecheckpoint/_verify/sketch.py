@@ -33,6 +33,7 @@ def sketch_of(tensor: Tensor) -> Sketch | None:
         dense = torch.view_as_real(dense.resolve_conj())
     flat = dense.reshape(-1)
     sums, not_finite = torch.zeros(_SUMS, dtype=torch.float64, device="cpu"), 0
+    largest = 0.0
     for index, start in enumerate(range(0, len(flat), _CHUNK)):
         chunk = flat[start : start + _CHUNK]
         # Not every accelerator has float64.
@@ -40,6 +41,7 @@ def sketch_of(tensor: Tensor) -> Sketch | None:
         if not chunk.sum().isfinite():  # One such element would hide all others in its sum.
             not_finite += int((~chunk.isfinite()).sum())
             chunk = chunk.nan_to_num(0.0, 0.0, 0.0)
+        largest = max(largest, float(chunk.abs().max()))
         if len(flat) <= _SUMS:
             sums = chunk.cpu()
         else:
@@ -47,7 +49,7 @@ def sketch_of(tensor: Tensor) -> Sketch | None:
     if not_finite:
         form += f" with {not_finite} elements that are not finite"
     eps = torch.finfo(dense.dtype).eps if dense.is_floating_point() else 0.0
-    return Sketch(form, array("d", sums.tolist()), eps, is_finite=not not_finite)
+    return Sketch(form, array("d", sums.tolist()), eps, not not_finite, largest)
 
 
 def _project(chunk: Tensor, index: int) -> Tensor:

@@ -24,14 +24,16 @@ from .rollback import Rollback, training_objects
 from .verification import Verification
 
 _CURE = "call safecheckpoint.patch() before training, or import checkpoint from safecheckpoint."
+_LONGER = "pass a function that makes more steps"
 
 
 def verify(step: Callable[[], object]) -> Verification:
     """Find out whether torch's checkpoint changes the result of a training step.
 
     It runs ``step`` with checkpointing off, with ours and with torch's, and compares gradients,
-    parameters, buffers, random streams and returned tensors. Afterwards every module, gradient,
-    optimizer and random stream is as it was. Other side effects happen three or four times.
+    parameters, buffers, modules' attributes, random streams and returned tensors. Afterwards every
+    module, gradient, optimizer and random stream is as it was. Other side effects happen three
+    times or more.
 
     Args:
         step: takes no arguments, and runs a forward and a backward on the same data each time.
@@ -46,7 +48,7 @@ def verify(step: Callable[[], object]) -> Verification:
     existing = training_objects()
     rollback = Rollback([*existing, *variables.state_in(_namespace(step))])
     owners = [thing for thing in existing if isinstance(thing, (nn.Module, Optimizer))]
-    return judge(Subject(functools.partial(_run, step, owners, rollback), "step", _CURE))
+    return judge(Subject(functools.partial(_run, step, owners, rollback), "step", _CURE, _LONGER))
 
 
 def _run(

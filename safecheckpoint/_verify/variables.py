@@ -73,13 +73,15 @@ def _find(namespace: Mapping[str, object], is_wanted: _Test) -> Iterator[tuple[s
 def _search(name: str, value: object, depth: int, is_wanted: _Test) -> Iterator[tuple[str, object]]:
     if is_wanted(value):
         yield name, value
-    elif depth and not is_a(value, _NOT_OPENED):
-        for suffix, item in _named_parts(value):
+    elif depth:
+        for suffix, item in named_parts(value):
             yield from _search(name + suffix, item, depth - 1, is_wanted)
 
 
-def _named_parts(value: object) -> list[tuple[str, object]]:
+def named_parts(value: object) -> list[tuple[str, object]]:
     """The first parts of a value, each with what follows the value's name in Python."""
+    if is_a(value, _NOT_OPENED):
+        return []
     suffix = "[{!r}]" if is_a(value, (tuple, *CONTAINERS)) else ".{}"
     try:
         first = list(itertools.islice(parts(value), _MAX_ITEMS))

@@ -18,7 +18,7 @@ class Difference:
 
     # As in ``named_parameters()``, or the name of the variable or the stream.
     name: str
-    # "buffer", "random stream", "gradient", "result" or "parameter".
+    # "buffer", "attribute", "random stream", "gradient", "result" or "parameter".
     kind: str
     # The class of the outermost module that holds it, if one does.
     model: str | None

@@ -113,7 +113,7 @@ def test_accumulation_with_workers_and_a_fault_that_starts_late(write, verify, t
     )
     data, _ = verify("--steps=2", script)
     assert data["exit_code"] == 1 and data["differences"][0]["moment"] == "step 2"
-    assert (tmp_path / "__pycache__/log").read_text().split() == list("12345678") * 4
+    assert (tmp_path / "__pycache__/log").read_text().split() == list("12345678") * 5
 
 
 @pytest.mark.slow
@@ -145,6 +145,7 @@ def test_ranks_are_compared_one_by_one(write, verify, tmp_path):
         ("raise KeyError('mine')", "KeyError: 'mine'"),
         ("import os; os.kill(os.getpid(), 9)", "smaller batch"),
         ("print('no torch here')", "no checkpointed call"),
+        ("pass", "--steps 30"),
     ],
 )
 def test_no_verdict_has_a_reason(code, reason, verify):

@@ -28,7 +28,7 @@ TAKE_A_VALUE = ("--steps", "--json")
 _DESCRIPTION = f"""\
 Run an unchanged program with checkpointing off, with safecheckpoint and with
 torch's checkpoint, from the same seeds, and compare its gradients, parameters,
-buffers and random streams.
+buffers, modules' attributes and random streams.
 
 The program runs three times or more, and each run is stopped after a few steps.
 Files that it changes through Python or torch.save are put back after each run.
@@ -93,8 +93,9 @@ def _judge(words: list[str], steps: int, warnings: list[str]) -> Verification:
     )
     workspace = Workspace()
     warnings += _warn(workspace.leftovers())
+    longer = f"verify more steps, as with --steps {10 * steps}"
     try:
-        return judge(Subject(Launcher(command, steps, workspace).run, "program", cure))
+        return judge(Subject(Launcher(command, steps, workspace).run, "program", cure, longer))
     finally:
         warnings += _warn(workspace.changes())
 

@@ -59,6 +59,7 @@ class Launcher:
     def _start(self, folder: Folder) -> subprocess.Popen[bytes]:
         environment = {
             "PYTHONHASHSEED": "0",  # The order of a set of strings must be the same in every run.
+            "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS needs it to be deterministic.
             "PYTHONUNBUFFERED": "1",  # An error must come after the output that led to it.
             # torch and torchrun make these folders, and never remove them.
             "TORCHINDUCTOR_CACHE_DIR": str(folder.path / "compiled"),

@@ -1,0 +1,47 @@
+"""The numbers, tensors and lengths that a module keeps in plain attributes.
+
+A warm-up counter or a router's load is state as much as a buffer is, though torch does not know it.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from .._base.objects import is_a
+from .._base.parts import CONTAINERS, length_of
+from . import variables
+from .records import Sketch
+from .sketch import sketch_of
+
+_TORCHS = frozenset(vars(nn.Module()))  # the tables of parameters and hooks
+
+
+def attribute_sketches(module: nn.Module) -> Iterator[tuple[str, Sketch]]:
+    """Each by its name, and also those one level down, as in ``stats['seen']``."""
+    for name, value in list(vars(module).items()):
+        if name not in _TORCHS:
+            for suffix, part in [("", value), *variables.named_parts(value)]:
+                if (sketch := _sketch(part)) is not None:
+                    yield name + suffix, sketch
+
+
+def _sketch(value: object) -> Sketch | None:
+    if is_a(value, Tensor):  # One that is trained is compared as a parameter.
+        is_left_out = variables.is_trainable(value) or nn.parameter.is_lazy(value)
+        return None if is_left_out else sketch_of(value)
+    if is_a(value, (tuple, *CONTAINERS)):
+        return Sketch(f"of length {length_of(value)}")
+    if is_a(value, numbers.Integral):
+        whole = int(value)  # A seed may have more digits than a float.
+        return Sketch("a number", (whole,)) if abs(whole) < 2**53 else Sketch(hex(whole))
+    if is_a(value, numbers.Real):
+        real = float(value)
+        if math.isfinite(real):
+            return Sketch("a number", (real,), sys.float_info.epsilon)
+        return Sketch(str(real))
+    return None
