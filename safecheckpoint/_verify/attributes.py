@@ -10,7 +10,7 @@ import numbers
 import sys
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from .._base.objects import is_a
 from .._base.parts import CONTAINERS, length_of
@@ -23,6 +23,8 @@ _TORCHS = frozenset(vars(nn.Module()))  # the tables of parameters and hooks
 
 def attribute_sketches(module: nn.Module) -> Iterator[tuple[str, Sketch]]:
     """Each by its name, and also those one level down, as in ``stats['seen']``."""
+    if is_a(module, fx.GraphModule):  # The compiler makes these, and other ones in each way.
+        return
     for name, value in list(vars(module).items()):
         if name not in _TORCHS:
             for suffix, part in [("", value), *variables.named_parts(value)]:

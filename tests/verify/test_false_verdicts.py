@@ -57,6 +57,15 @@ def test_an_attribute_that_is_only_set_again_or_holds_a_time(write):
     assert verify(step_through(nn.Sequential(mlp(), Router(write))))
 
 
+@pytest.mark.slow
+def test_the_compilers_own_modules_are_not_compared():
+    net = mlp()
+    loss = torch.compile(
+        lambda x: checkpoint(net, x, use_reentrant=False).sum(), backend="aot_eager"
+    )
+    assert verify(lambda: loss(leaf()).backward())
+
+
 def runs():
     """A function that gives the number of the run, from 0. Nothing puts it back."""
     return itertools.count().__next__
