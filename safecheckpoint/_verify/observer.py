@@ -18,11 +18,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._state.generators import stream_of
 from .._torch.modes import unobserved
 from . import variables
+from .attributes import attribute_sketches
 from .records import Kind, Reading
 from .sketch import sketch_of
-from .streams import global_streams, stream_of
+from .streams import global_streams, sketch_of_stream
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ class _Known:
 
     # It must not be kept alive: the program may be freeing it to make room.
     reference: weakref.ref[nn.Module | Optimizer]
-    # Its class and its number among those of that class, from when it is first seen with tensors.
+    # Its class and its number among those of that class, from when it is first seen with state.
     key: str | None = None
 
 
@@ -66,7 +68,7 @@ class Observer:
             for name, tensor in results.items():
                 found.add(Kind.RESULT, name, name, None, tensor)
             for name, stream in global_streams().items():
-                found.readings[name] = Reading(Kind.STREAM, name, None, stream.sketch())
+                found.readings[name] = Reading(Kind.STREAM, name, None, sketch_of_stream(stream))
         self.unreadable = max(self.unreadable, found.unreadable)
         return found.readings
 
@@ -86,6 +88,9 @@ class Observer:
                     found.add_with_gradient(kind, key, prefix + name, model, value)
                 else:
                     found.add_variable(key, prefix + name, model, value)
+            for name, sketch in attribute_sketches(module):
+                reading = Reading(Kind.ATTRIBUTE, prefix + name, model, sketch)
+                found.readings[f"attribute {self._key(known)}.{name}"] = reading
 
     def _read_optimizers(self, found: _Found) -> None:
         for known in self._known:
@@ -158,4 +163,6 @@ class _Found:
             self.add_with_gradient(Kind.PARAMETER, key, name, model, value)
         elif id(value) not in self.seen and (stream := stream_of(value)) is not None:
             self.seen[id(value)] = value
-            self.readings.setdefault(key, Reading(Kind.STREAM, name, model, stream.sketch()))
+            self.readings.setdefault(
+                key, Reading(Kind.STREAM, name, model, sketch_of_stream(stream))
+            )
