@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -174,6 +175,13 @@ class Call:
         if self.check.samples is None and may_harm and not is_capturing():
             self.check.samples = Samples(is_exact=False)
         return obstacle
+
+    def watching(self) -> ExitStack:
+        """The modes that the kinds of state have asked for. Run the forward inside this."""
+        stack = ExitStack()
+        for mode in self.forward.modes if self.forward else ():
+            stack.enter_context(mode)
+        return stack
 
     def _is_on_trial(self) -> bool:
         return not self.memory.trusted.issuperset(self.writes)

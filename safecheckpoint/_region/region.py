@@ -134,7 +134,6 @@ class Region:
     def recording(self) -> Iterator[None]:
         """Run the function inside this, and then call ``close``."""
         call, finished = self._call, False
-        assert call.forward is not None
         try:
             context, later = call.options.make_contexts()
             self.context = None if later is None else RecomputeContext(later)
@@ -144,7 +143,7 @@ class Region:
                 push_hooks(mark_as_checkpoint_hook(self._pack), hand_back)
                 stack.callback(pop_hooks)
                 trace = None if call.check.trace is None else call.check.trace.record_forward()
-                for each in (*call.forward.modes, context, trace):
+                for each in (call.watching(), context, trace):
                     if each is not None:
                         stack.enter_context(each)
                 yield

@@ -65,11 +65,17 @@ class Forward:
         self.has_turned_a_flag |= _is_set(old) != _is_set(new)
         self.replaced.append(old)
 
-    def is_load(self, name: str, tensor: Tensor, has_copy: bool = False) -> bool:
-        """Say that it has written a tensor. Returns whether that is known to be a load."""
+    def is_load(
+        self, name: str, tensor: Tensor, has_copy: bool = False, looks_same: bool = False
+    ) -> bool:
+        """Say that it has written a tensor. Returns whether that is known to be a load.
+
+        A version may move while the values stay, as under a parametrization. That counts as one.
+        """
         known = self.memory.is_load
         if self.loads is not None:
-            known[name] = is_load = self.loads.is_loaded(tensor)
+            is_unwritten = looks_same and not self.loads.may_have_written(tensor)
+            known[name] = is_load = is_unwritten or self.loads.is_loaded(tensor)
             self.memory.has_loads |= is_load and not has_copy
             return is_load
         if (was_load := known.get(name)) is None or (was_load and not has_copy):

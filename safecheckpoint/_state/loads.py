@@ -17,13 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.tensors import memory_key
 from .._torch.modes import unobserved
-from .._torch.tensors import tree_leaves
+from .._torch.tensors import tree_leaves, version_of
 from .limits import COPIED_BYTES, SMALL_BYTES, size_of
 from .spy import name_of, with_values
 
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_copy_"})
 _OVERWRITES_PARTS = frozenset({"__setitem__", "index_copy_", "index_fill_", "masked_fill_"})
-_REBINDS = frozenset({"data=", "set_"})
 # A manager asks these to find out whether a weight is loaded.
 _ASKS_FOR_MEMORY = frozenset({"data_ptr", "untyped_storage", "is_pinned"})
 
@@ -35,6 +34,7 @@ class _Memory:
     is_overwritten: bool = False
     spans: list[range] = field(default_factory=list)  # the addresses that are known to be so
     is_read_before: bool = False  # whether any of its old values was read
+    is_updated: bool = False  # whether an operator has changed it in any other way
     is_read_after: bool = False  # whether any of its new ones was
     is_fetched: bool = (
         False  # whether the new ones are a copy of values that are older than the run
@@ -52,7 +52,8 @@ class Loads(TorchFunctionMode):
         self._made = set(map(memory_key, arguments))  # with the storages that the run makes
         self._skipped = skipped
         self._old: dict[int, _Memory] = {}
-        self._rebound: dict[int, bool] = {}  # by a tensor's id: whether it was given other memory
+        self._rebound: set[int] = set()  # the ids of the tensors that were given other memory
+        self._was_blind = False  # whether compiled code ran
 
     def run(self, function: Callable[[], object]) -> None:
         with self:
@@ -62,6 +63,11 @@ class Loads(TorchFunctionMode):
         memory = self._old.get(memory_key(tensor))
         return id(tensor) in self._rebound or (memory is not None and memory.is_loaded)
 
+    def may_have_written(self, tensor: Tensor) -> bool:
+        """``set_`` moves a version too, and is the one method that no function mode sees."""
+        memory = self._old.get(memory_key(tensor), _Memory())
+        return self._was_blind or memory.is_overwritten or memory.is_updated
+
     def is_stored(self, tensor: Tensor) -> bool:
         """Whether it was loaded and never read, like a bank of results."""
         memory = self._old.get(memory_key(tensor))
@@ -69,7 +75,7 @@ class Loads(TorchFunctionMode):
 
     def has_streamed(self, is_held: Callable[[int], bool]) -> bool:
         """Whether the run has loaded what it computes with. ``is_held`` asks its graph."""
-        return any(self._rebound.values()) or any(
+        return bool(self._rebound) or any(
             memory.is_loaded and _is_streamed(memory, key, is_held)
             for key, memory in self._old.items()
         )
@@ -83,11 +89,12 @@ class Loads(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # Compiled code shows no load, so its writes are updates.
+            self._was_blind = True
             return func(*args, **kwargs)
         name = name_of(func)
         with unobserved():
-            if name in _REBINDS and len(args) > 1:
-                self._rebind(args[0], args[1], name)  # type: ignore[arg-type]
+            if name == "data=":
+                self._rebind(args[0], args[1])  # type: ignore[arg-type]
                 targets, given = [], []
             elif name in _OVERWRITES or name in _OVERWRITES_PARTS:
                 targets, given = _tensors(args[0]), _tensors((args[1:], kwargs))
@@ -101,12 +108,12 @@ class Loads(TorchFunctionMode):
                 )
             if targets and all(memory_key(target) in self._skipped for target in targets):
                 return kwargs.get("out", args[0])
+            versions = _versions(given)
         result = func(*args, **kwargs)
         with unobserved():
             returned = set(map(memory_key, _tensors(result)))
-            is_in_place = kwargs.get("inplace") or name.startswith("__i") or name.endswith("_")
-            is_in_place = is_in_place and name != "__getitem__"
-            for tensor in given:
+            for tensor, before, after in zip(given, versions, _versions(given), strict=True):
+                self._memory(tensor).is_updated |= (is_in_place := before != after)
                 # An operator that returns the memory it was given has only made a view of it.
                 if targets or is_in_place or memory_key(tensor) not in returned:
                     self._read(tensor)
@@ -133,15 +140,13 @@ class Loads(TorchFunctionMode):
             memory.spans.append(span)
             memory.is_fetched |= bool(given) and self._made.isdisjoint(map(memory_key, given))
 
-    def _rebind(self, tensor: Tensor, new: object, name: str) -> None:
-        if memory_key(tensor) in self._made or not isinstance(new, Tensor):
+    def _rebind(self, tensor: Tensor, new: Tensor) -> None:
+        if memory_key(tensor) in self._made:
             return
         # Moving a weight to another device reads it, and changes nothing.
         is_moved = (tensor.shape, tensor.device) != (new.shape, new.device)
         if is_moved or not self._memory(tensor).is_read_before:
-            # A parametrization sets a weight to itself, which only moves its version.
-            is_same = name == "set_" and memory_key(tensor) == memory_key(new)
-            self._rebound[id(tensor)] = not is_same
+            self._rebound.add(id(tensor))
 
 
 def _is_streamed(memory: _Memory, key: int, is_held: Callable[[int], bool]) -> bool:
@@ -154,6 +159,10 @@ def _is_streamed(memory: _Memory, key: int, is_held: Callable[[int], bool]) -> b
 
 def _tensors(value: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
 
 
 def _part_of(target: Tensor, name: str, args: Sequence[object]) -> Tensor | None:

@@ -98,7 +98,7 @@ class _Passes:
             call.check.sample_arguments(dict(enumerate(inputs)))
             call.check.sample(())
         # Only a cast without a graph does harm in the cache.
-        with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts():
+        with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts(), call.watching():
             output = self.function(*args, **kwargs)
         with unobserved():
             obstacle = call.seal((), None, has_users_function=True)

@@ -32,18 +32,9 @@ class Parameters(State):
         self._is_written = False
 
     def seal(self, forward: Forward) -> Obstacle | None:
-        reading, changed = self._reading, self._changed_values()
-        if written := dict.fromkeys((*self._bumped(), *changed)):
-            self._versions, self._is_written = list(map(version_of, reading.parameters)), True
-        names = {parameter: reading.name_of(parameter) for parameter in written}
-        if updated := [p for p in written if not forward.is_load(names[p], p)]:
-            sampled = {reading.parameters[position] for position, _ in reading.tests}
-            return Obstacle(
-                f"it changed {names[updated[0]]} in place",
-                "update the parameter outside the region, or make it a buffer",
-                can_repeat=True,
-                is_unsure=forward.loads is None and not changed and sampled.issuperset(updated),
-            )
+        if (obstacle := self._seal_values(forward)) is not None:
+            return obstacle
+        reading = self._reading
         before = {(position, key): value for position, key, value in reading.counters}
         for position, key, value in reading.counters_now():
             parameter, old = reading.parameters[position], before.get((position, key), MISSING)
@@ -54,6 +45,27 @@ class Parameters(State):
                 ]
                 forward.wrote(f"Parameter.{key}", is_flag=True)
         return None
+
+    def _seal_values(self, forward: Forward) -> Obstacle | None:
+        reading = self._reading
+        # Only frozen parameters are sampled.
+        looks_same = {reading.parameters[n]: not has_changed() for n, has_changed in reading.tests}
+        written = dict.fromkeys([*self._bumped(), *(p for p in looks_same if not looks_same[p])])
+        if written:
+            self._versions, self._is_written = list(map(version_of, reading.parameters)), True
+        updated = [
+            each
+            for each in written
+            if not forward.is_load(reading.name_of(each), each, False, looks_same.get(each, False))
+        ]
+        if not updated:
+            return None
+        return Obstacle(
+            f"it changed {reading.name_of(updated[0])} in place",
+            "update the parameter outside the region, or make it a buffer",
+            can_repeat=True,
+            is_unsure=forward.loads is None and all(map(looks_same.get, updated)),
+        )
 
     def rewind(self, replay: Replay) -> None:
         reading = self._reading
@@ -72,10 +84,6 @@ class Parameters(State):
     def _bumped(self) -> list[Tensor]:
         parameters = self._reading.parameters
         return list(compress(parameters, map(ne, map(version_of, parameters), self._versions)))
-
-    def _changed_values(self) -> list[Tensor]:
-        """Only frozen parameters are sampled."""
-        return [self._reading.parameters[n] for n, test in self._reading.tests if test()]
 
     def _set_flags(self, flags: bytes) -> None:
         for parameter, flag in zip(self._reading.parameters, flags, strict=True):
