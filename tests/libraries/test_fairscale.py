@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
-from helpers import Storages, assert_same, leaf, mlp, plain
+from helpers import Storages, assert_same, leaf, mlp, outcome, plain
 from torch import nn
 
 import safecheckpoint
+from safecheckpoint import CheckpointError
 from safecheckpoint._patch import divert
 from safecheckpoint._route import Engine
 
@@ -19,6 +20,13 @@ def library():
     from fairscale.nn.checkpoint import checkpoint_activations
 
     return checkpoint_activations
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    torch.distributed.destroy_process_group()
 
 
 class Block(nn.Module):
@@ -90,7 +98,7 @@ def test_offloading_is_covered(library, patched):
     assert_same(program)
 
 
-def test_its_own_batch_norm_is_covered(library, patched, tmp_path):
+def test_its_own_batch_norm_is_covered(library, patched, one_rank):
     """That layer leaves its statistics in a list for the recompute."""
     from fairscale.experimental.nn import SyncBatchNorm
 
@@ -102,11 +110,7 @@ def test_its_own_batch_norm_is_covered(library, patched, tmp_path):
             block(x).square().sum().backward()
         return x.grad, block, block[0].saved_for_2nd_fwd
 
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        assert_same(program)
-    finally:
-        torch.distributed.destroy_process_group()
+    assert_same(program)
 
 
 @pytest.mark.parametrize(("engine", "steps"), [(Engine.PLAIN, 1), (Engine.ORIGINAL, 2), (None, 1)])
@@ -135,21 +139,84 @@ def test_inside_a_compiled_model(library):
     assert_same(program)
 
 
-def test_logging_in_one_pass(library, patched):
-    """It used to raise unless the tensors were detached."""
-
-    class Logging(nn.Linear):
-        def forward(self, t):
-            h = super().forward(t).tanh()
-            if not library.is_recomputing():
-                self.size = h.norm().item()
-            return h.sin()
-
+@pytest.mark.parametrize("limit", [0, "1GiB"])
+def test_it_follows_a_budget(library, patched, limit):
     def program(ckpt):
-        block, x = Logging(8, 8), leaf()
+        block, x = Block(), leaf()
         if ckpt is not plain:
             library.checkpoint_wrapper(block)
-        block(x).sum().backward()
-        return x.grad, block, block.size
+        with safecheckpoint.budget(limit):
+            block(x).sum().backward()
+        return x.grad, block
+
+    with safecheckpoint.report() as seen:
+        assert outcome(program, None) == outcome(program, plain)
+    (row,) = seen.rows
+    assert (row["engine"], row["recomputed"]) == ("safecheckpoint", 0 if limit else 1)
+
+
+class Logging(nn.Linear):
+    """It logs in the pass for which ``is_due`` is true."""
+
+    def __init__(self, is_due, prepare=torch.neg):
+        super().__init__(8, 8)
+        self.is_due, self.prepare, self.sizes = is_due, prepare, []
+
+    def forward(self, t):
+        h = super().forward(t).tanh()
+        if self.is_due():
+            self.sizes.append(self.prepare(h).norm().item())
+        return h.sin()
+
+
+def test_grad_and_second_derivatives(library, patched):
+    """Asking for the pass must not be enough to hand a block to fairscale, which refuses these."""
+
+    def program(ckpt):
+        block, x = Logging(lambda: not library.is_recomputing(), torch.detach), leaf()
+        if ckpt is not plain:
+            library.checkpoint_wrapper(block)
+        for _ in range(2):
+            (slope,) = torch.autograd.grad(block(x).sum(), x, create_graph=True)
+            slope.square().sum().backward()
+        return x.grad, block, block.sizes
 
     assert_same(program)
+
+
+@pytest.mark.parametrize("where", ["forward", "recompute"])
+def test_logging_in_one_pass(library, patched, where):
+    """It used to raise unless the tensors were detached."""
+
+    def program(ckpt):
+        block, x = Logging(lambda: library.is_recomputing() == (where == "recompute")), leaf()
+        if ckpt is not plain:
+            library.checkpoint_wrapper(block)
+        for _ in range(3):
+            loss = block(x).sum()
+            loss.backward(retain_graph=True)
+            loss.backward()
+        return x.grad, block, block.sizes if where == "forward" else None
+
+    calls = {" via " in row["name"]: row["calls"] for row in assert_same(program).rows}
+    assert calls == {False: 1, True: 2}  # After the first step, fairscale's own Function runs.
+
+
+def test_a_block_that_differs_for_another_reason_is_loud(library, patched):
+    class Drifting(nn.Linear):
+        def forward(self, t):
+            return (super().forward(t) * random.SystemRandom().random()).sin()
+
+    with pytest.raises(CheckpointError, match="Drifting"):
+        library.checkpoint_wrapper(Drifting(8, 8))(leaf()).sum().backward()
+
+
+def test_a_recompute_that_communicated_is_not_repeated(library, patched, one_rank, capsys):
+    def is_due():
+        torch.distributed.all_reduce(torch.ones(1))
+        print("reduced")
+        return not library.is_recomputing()
+
+    with pytest.raises(CheckpointError):
+        library.checkpoint_wrapper(Logging(is_due))(leaf()).sum().backward()
+    assert capsys.readouterr().out.count("reduced") == 2
