@@ -170,7 +170,22 @@ def constant_outputs():
     assert_same(program, lambda f, *args: library.CheckpointFunction.apply(f, [], *args))
 
 
+def budget_and_grad():
+    def program(ckpt):
+        block, x = with_norm(), leaf()
+        return torch.autograd.grad(ckpt(block, x).square().sum(), [x, *block.parameters()]), block
+
+    for ckpt in (library.checkpoint, library.non_reentrant_checkpoint):
+        assert_same(program, ckpt)
+        with safecheckpoint.budget("1GiB"), safecheckpoint.report() as seen:
+            assert outcome(program, ckpt) == outcome(program, plain)
+        assert [(row["calls"], row["recomputed"]) for row in seen.rows] == [(1, 0)]
+
+
 def ways_out():
+    with safecheckpoint.patch("torch"), safecheckpoint.report() as seen:
+        library.checkpoint(torch.sin, leaf())
+    assert [(row["engine"], row["calls"]) for row in seen.rows] == [("DeepSpeed", 1)]
     for switch in (functools.partial(safecheckpoint.patch, "torch"), safecheckpoint.unpatch):
         switch()
         norm = nn.BatchNorm1d(8)

@@ -12,6 +12,7 @@ SCENARIOS = [
     "random_tracker",
     "memory_options",
     "constant_outputs",
+    "budget_and_grad",
     "ways_out",
     "zero3_gathers_no_more_than_with_torchs",
     "zero3_with_kept_activations",

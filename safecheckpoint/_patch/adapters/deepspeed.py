@@ -49,6 +49,8 @@ def install(undo: ExitStack) -> None:
     @never_compiled
     def apply(cls: type, function: _Function, outputs: list[object], *args: object) -> object:
         """The Function appends every output to ``outputs``, and returns only the tensors."""
+        if engine_for(use_reentrant=True) is Engine.ORIGINAL:
+            note_original(function, "DeepSpeed")
         if cls is not library.CheckpointFunction or _stays_with_library(is_reentrant=True):
             return covered.__get__(None, cls)(function, outputs, *args)
         output = _run(function, args, {})
