@@ -70,6 +70,9 @@ class Phase(enum.Enum):
     KEPT = enum.auto()  # It has them for good, and has let go of the call.
 
 
+_UNDER_BUDGET = Phase.HELD, Phase.THINNED
+
+
 class Region:
     # Few regions set these, so the others do not pay for them.
     thinned: Thinned | None = None  # from a budget's survey until it is released
@@ -362,6 +365,9 @@ class Region:
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
         if self.phase is Phase.UNDECIDED and self._decide():
             return hand_back(slot)
+        if self.phase in _UNDER_BUDGET and self._call.memory.streams_weights:
+            self.release()  # A later call has shown that its weights may be gone by now.
+            return hand_back(slot)
         if self.phase is Phase.RECORDING:
             self._notice_own_backward()
         elif self._unpacks:
@@ -394,7 +400,8 @@ class Region:
 
     def rebuild(self, slot: Slot) -> Tensor | None:
         """A tensor that thinning has dropped. If that fails, the region is released after all."""
-        tensor = None if self.thinned is None else self.thinned.rebuilt(slot)
+        is_streamed = self.call is not None and self.call.memory.streams_weights
+        tensor = None if self.thinned is None or is_streamed else self.thinned.rebuilt(slot)
         if tensor is None:
             self.release()
             return None

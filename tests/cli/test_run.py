@@ -199,3 +199,17 @@ def test_help_does_not_import_torch(command):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "usage: safecheckpoint" in done.stdout
     assert "argparse" in imported and "torch" not in imported
+
+
+@pytest.mark.slow
+def test_no_rewind_leaves_the_buffers_as_torch_does(write):
+    program = """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        norm, x = torch.nn.BatchNorm1d(2), torch.randn(8, 2, requires_grad=True)
+        checkpoint(norm, x, use_reentrant=False).sin().sum().backward()
+        print(int(norm.num_batches_tracked))
+    """
+    run = "-m", "safecheckpoint", "run"
+    assert python(*run, "--no-rewind", write("step.py", program)).stdout == "2\n"
+    assert python(*run, write("step.py", program)).stdout == "1\n"

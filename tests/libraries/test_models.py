@@ -177,6 +177,25 @@ def test_two_adapters_with_summed_losses(autocast, reentrant):
     assert_same(program)
 
 
+def test_lora_on_the_experts_of_a_mixture():
+    """peft parametrizes the experts' weights in each forward, which moves their versions."""
+
+    def program(ckpt):
+        experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        model = tf.Qwen3MoeForCausalLM(tf.Qwen3MoeConfig(**SMALL, **experts, num_key_value_heads=4))
+        targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        config = peft.LoraConfig(
+            r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
+        )
+        model = peft.get_peft_model(prepare(model, ckpt, False), config).train()
+        for _ in range(3):
+            loss_of(model).backward()
+        return model
+
+    [row] = assert_same(program).rows
+    assert row["recomputed"] == row["calls"] - 1  # The first call is not yet watched.
+
+
 @both_kinds
 @pytest.mark.parametrize("backward_inside", [False, True])
 def test_disable_adapter_between_the_passes(backward_inside, reentrant):
