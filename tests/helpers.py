@@ -157,7 +157,7 @@ def rows(report):
 
 
 def recomputes(report):
-    return sum(int(row["recomputed"]) for row in rows(report))
+    return sum(row["recomputed"] for row in report.rows)
 
 
 def assert_same(program, ckpt=checkpoint):

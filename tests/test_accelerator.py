@@ -21,7 +21,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
     "group",
     [
         "basics",
-        pytest.param("second pass", marks=pytest.mark.xfail(reason="every copy is put back")),
+        "second pass",
         pytest.param("llama", marks=pytest.mark.slow),
     ],
 )

@@ -196,6 +196,29 @@ def test_a_recompute_that_is_told_to_reuse_the_forwards_record():
     assert_same(program)
 
 
+def test_set_up_in_a_large_model_takes_a_third_attempt():
+    """The second rewinds the blocks that had changed unexplained, which does not help."""
+    runs = []
+
+    def program(ckpt):
+        blocks = nn.ModuleList(nn.Sequential(SetUp(), nn.BatchNorm1d(8)) for _ in range(16))
+        blocks[0][0].prepare()
+
+        def layer(t, index):
+            runs.append((index, in_backward()))
+            return blocks[index](t)
+
+        h = x = leaf()
+        for index in range(2):
+            h = ckpt(layer, h, index)
+        blocks[9][1].running_mean += 1
+        loss_of(h).backward()
+        return x.grad, blocks
+
+    assert_same(program)
+    assert runs.count((1, True)) == 3
+
+
 # ---------------------------------------------------------------- what a second attempt must not do
 
 

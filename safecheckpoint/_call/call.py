@@ -131,10 +131,9 @@ class Call:
         # Whether the recompute passes over parts of the function. What those parts wrote would not
         # be written again, so then the first attempt is the one that leaves the writes in place.
         self.skips_code = False
-        # The same goes for set-up: a forward that has turned a flag, and may have written something
-        # that is not rewound. Turning the flag back would repeat that write.
-        self._is_set_up = False
-        self.has_turned_a_flag = False
+        # Whether it is that one for another reason, such as set-up: a forward that has turned a
+        # flag, and may have written something that is not rewound. The write would be repeated.
+        self.leaves_writes = False
         self._collectives = collectives_started() if self.communicates else None
         # A call inside a recompute is thrown away with it, and counts for nothing.
         self.row = None if is_recomputing() else _report.row_for(site)
@@ -158,7 +157,7 @@ class Call:
         forward.end_node, forward.outputs = next_sequence_number(), outputs
         forward.saved = saved
         obstacle = self.snapshot.seal(forward)
-        self.writes, self.has_turned_a_flag = tuple(forward.writes), forward.has_turned_a_flag
+        self.writes = tuple(forward.writes)
         if forward.loads is not None:
             learn_from_forward(forward, forward.loads)
         elif forward.doubts:
@@ -170,7 +169,7 @@ class Call:
             is_uncounted = has_users_function and torch.distributed.get_world_size() > 1
             self.communicates = is_uncounted or collectives_started() != self._collectives
         can_try = not self.communicates  # Otherwise the first attempt is the only one.
-        self._is_set_up = can_try and forward.has_turned_a_flag and forward.has_lasting_writes
+        self.leaves_writes = can_try and forward.has_turned_a_flag and forward.has_lasting_writes
         may_harm = forward.has_flags or self._is_on_trial()
         if self.check.samples is None and may_harm and not is_capturing():
             self.check.samples = Samples(is_exact=False)
@@ -196,7 +195,7 @@ class Call:
     def first_attempt(self) -> Attempt:
         if self.is_for_two_passes():
             return Attempt(not self._may_skip, Leaves.ALL)
-        leaves_writes = self.writes and (self.skips_code or self._is_set_up)
+        leaves_writes = self.writes and (self.skips_code or self.leaves_writes)
         return Attempt(not self._may_skip, Leaves.WRITES if leaves_writes else None)
 
     def clues(self, replay: Replay) -> Clues:

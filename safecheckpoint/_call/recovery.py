@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TypeVar, cast
 
 import torch
@@ -22,6 +23,7 @@ from .._torch.modes import unobserved
 from .call import Call, Outcome, Rerun
 
 T = TypeVar("T")
+_MOST_ATTEMPTS = 3
 
 
 def recompute_checked(call: Call, run: Callable[[Rerun], T]) -> T:
@@ -59,7 +61,7 @@ def _recover(call: Call, run: Callable[[Rerun], object], outcomes: list[Outcome]
         return outcomes[-1]
 
     may_retry = first.replay.can_retry and not isinstance(first.error, torch.OutOfMemoryError)
-    for attempt in _other_ways(call, first) if may_retry else ():
+    for attempt in islice(_other_ways(call, first), _MOST_ATTEMPTS - 1 if may_retry else 0):
         if try_again(attempt).is_exact:
             call.memory.rewinds_everything |= not attempt.leaves and first.replay.has_skipped
             return outcomes[-1]
@@ -81,15 +83,18 @@ def _other_ways(call: Call, first: Outcome) -> Iterator[Attempt]:
         return
     replay = first.replay
     leaves = replay.attempt.leaves
-    if replay.has_skipped and not replay.must_step_back:
-        yield Attempt(everything=True, leaves=leaves)
     if replay.must_step_back:
         yield Attempt(everything=True, leaves=Leaves.ALL)
-    elif leaves:
+        return
+    if replay.has_skipped:
+        yield Attempt(everything=True, leaves=leaves)
+    if leaves:
         yield Attempt(everything=True)
-    elif call.has_turned_a_flag:
+        return
+    # Samples can miss a change between the passes, so such changes stay rewound while they can.
+    if call.writes:
         yield Attempt(everything=True, leaves=Leaves.WRITES)
-    elif call.writes or replay.rewound:
+    if not set(call.writes).issuperset(replay.rewound):
         yield Attempt(everything=True, leaves=Leaves.ALL)
 
 

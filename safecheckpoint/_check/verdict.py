@@ -138,7 +138,8 @@ class Verdict:
         elif finding is Finding.LOSSY_HOOKS:
             message = (
                 f"{check.site}, is recomputed from other values than its forward had, because the "
-                "saved-tensor hooks around it lose precision. Its recompute cannot be checked."
+                "saved-tensor hooks around it lose precision, or its library does. Its recompute "
+                "cannot be checked."
             )
             warn_once(check.site, "lossy hooks", message)
         elif not self.samples[0].is_from_accelerator or _asks_for_determinism():

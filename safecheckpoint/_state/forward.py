@@ -48,6 +48,7 @@ class Forward:
     replaced: list[object] = field(default_factory=list)  # the values that those entries lost
     has_flags: bool = False  # whether code could branch on any of them; see ``guard.py``
     has_turned_a_flag: bool = False  # whether any went from false to true, or back
+    has_stashed: bool = False  # whether it has added to a list or a dict
     has_lasting_writes: bool = False  # whether it may have written something that is not rewound
     _lost: set[int] | None = None  # caches ``has_replaced``
 

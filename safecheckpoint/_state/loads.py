@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.tensors import memory_key
 from .._torch.modes import unobserved
-from .._torch.tensors import tree_leaves, version_of
+from .._torch.tensors import is_parameter, tree_leaves, version_of
 from .limits import COPIED_BYTES, SMALL_BYTES, size_of
 from .spy import name_of, with_values
 
@@ -145,7 +145,8 @@ class Loads(TorchFunctionMode):
             return
         # Moving a weight to another device reads it, and changes nothing.
         is_moved = (tensor.shape, tensor.device) != (new.shape, new.device)
-        if is_moved or not self._memory(tensor).is_read_before:
+        # Buffers that swap their memory with each other are being updated.
+        if is_moved or (is_parameter(tensor) and not self._memory(tensor).is_read_before):
             self._rebound.add(id(tensor))
 
 

@@ -193,7 +193,6 @@ def test_a_layer_that_counts_in_one_pass(counts_now, patched):
     assert_same(training(lambda: Counting(counts_now)), offloading)
 
 
-@pytest.mark.xfail(reason="a buffer that changed between the passes is restored after the second")
 def test_a_layer_that_counts_in_the_second_pass_of_two_calls(patched):
     def program(ckpt):
         block = Counting(torch.is_grad_enabled)
@@ -203,7 +202,6 @@ def test_a_layer_that_counts_in_the_second_pass_of_two_calls(patched):
     assert_same(program, offloading)
 
 
-@pytest.mark.xfail(reason="the list is rewound, and there is no second attempt")
 def test_a_layer_that_leaves_something_for_the_second_pass(patched):
     class Stashing(nn.Linear):
         def __init__(self):

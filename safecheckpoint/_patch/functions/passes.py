@@ -101,7 +101,10 @@ class _Passes:
         with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts(), call.watching():
             output = self.function(*args, **kwargs)
         with unobserved():
+            forward = call.forward
             obstacle = call.seal((), None, has_users_function=True)
+            # The recompute may take that back, and has only one attempt in which to find it.
+            call.leaves_writes = forward is not None and forward.has_stashed
             # A second attempt would find the library's own random streams moved on.
             call.communicates = True
             # Layers such as routers count only in the pass that has gradients.
