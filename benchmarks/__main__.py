@@ -5,6 +5,7 @@ import contextlib
 import functools
 import platform
 import statistics
+import time
 from pathlib import Path
 
 import torch
@@ -123,6 +124,33 @@ def scaling_table(options):
         yield title, *(f"{factor:.1f}x" for factor in growth)
 
 
+def first_step_table(options):
+    """Nothing has been learned about a new model yet, so it is built anew for each round."""
+    yield "Blocks", "torch", OURS
+    for count in (100, 1000):
+        times = {TORCH: [], OURS: []}
+        for _ in range(min(options.rounds, 3)):
+            for name, own in times.items():
+                step = make_step(*workloads.numbered_steps(options.device, count), ways()[name])
+                started = time.perf_counter()
+                step()
+                own.append(time.perf_counter() - started)
+        ratio = median_ratio(times[OURS], times[TORCH])
+        yield f"{count:,}", f"{statistics.median(times[TORCH]) * 1000:,.0f} ms", f"{ratio:.2f}"
+
+
+def ample_table(options):
+    yield "Work", PLAIN, "A budget under which everything fits"
+    module, forward = workloads.wide(options.device)
+    steps = {
+        PLAIN: make_step(module, forward, ways()[PLAIN]),
+        OURS: make_step(module, workloads.within("1TiB", forward), ways()[OURS]),
+    }
+    times = interleaved_times(steps, options.rounds, options.device)
+    seconds, ratio = statistics.median(times[PLAIN]), median_ratio(times[OURS], times[PLAIN])
+    yield "12 layers, width 256", f"{seconds * 1000:,.0f} ms", f"{ratio:.2f}"
+
+
 def budget_table(options):
     peers = {name: way for name, way in ways().items() if name in (PLAIN, TORCH, "torch-remat")}
     return fitting.table(peers, options)
@@ -132,6 +160,8 @@ TABLES = {
     "steps": steps_table,
     "reach": reach_table,
     "scaling": scaling_table,
+    "first-step": first_step_table,
+    "ample": ample_table,
     "budget": budget_table,
     "depth": lambda options: depth.table(),
 }

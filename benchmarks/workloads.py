@@ -1,9 +1,13 @@
 """The models. Each builder returns ``(module, forward)``, and ``forward(ckpt)`` gives the loss."""
 
 import functools
+import itertools
+import types
 
 import torch
 from torch import nn
+
+import safecheckpoint
 
 
 def siblings(device, regions=2000):
@@ -20,6 +24,12 @@ def chain(layers, x):
         return h.square().mean()
 
     return layers, forward
+
+
+def tiny(device, second):
+    """The smallest regions that anyone writes. Each costs little more than its bookkeeping."""
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(16, 16), second()) for _ in range(200))
+    return chain(layers.to(device), torch.randn(4, 16, device=device, requires_grad=True))
 
 
 def transformer(device, layers, width, batch, length):
@@ -92,6 +102,95 @@ def indexed_frozen_layers(device):
     return layers, functools.partial(_Indexed(layers.requires_grad_(False)), x)
 
 
+class _Stack(nn.Module):
+    """Its method gets the index of a block, and the number of the step."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks, self.steps = blocks, itertools.count()
+
+    def run(self, index, h, _step):
+        return h + self.blocks[index](h)
+
+    def forward(self, h, ckpt):
+        step = next(self.steps)
+        for index in range(len(self.blocks)):
+            h = ckpt(self.run, index, h, step)
+        return h.mean()
+
+
+def numbered_steps(device, count=200):
+    blocks, x = _small_conv_blocks(device, count)
+    return blocks, functools.partial(_Stack(blocks), x)
+
+
+def under_a_small_budget(device):
+    blocks, forward = numbered_steps(device)
+    return blocks, within("1MiB", forward)
+
+
+def within(size, forward):
+    def run(ckpt):
+        with safecheckpoint.budget(size):
+            return forward(ckpt)
+
+    return run
+
+
+def _mlp(width=64):
+    wide = 4 * width
+    return nn.Sequential(
+        nn.LayerNorm(width), nn.Linear(width, wide), nn.GELU(), nn.Linear(wide, width)
+    )
+
+
+def blocks_with_lists(device):
+    blocks = nn.ModuleList(_mlp() for _ in range(100)).to(device)
+    for block in blocks:
+        block.window, block.settings = [7, 7], {"widths": [64, 256]}
+    x = torch.randn(64, 64, device=device, requires_grad=True)
+    return blocks, functools.partial(_Stack(blocks), x)
+
+
+class _Sparse(nn.ModuleList):
+    def forward(self, h, chosen):
+        return h + sum(self[index % len(self)](h) for index in chosen)
+
+
+def two_of_many_experts(device):
+    layers = nn.ModuleList(_Sparse(_mlp() for _ in range(256)) for _ in range(4)).to(device)
+    x, steps = torch.randn(256, 64, device=device, requires_grad=True), itertools.count()
+
+    def forward(ckpt):
+        h, step = x, next(steps)
+        for layer in layers:
+            h = ckpt(layer, h, (step, step + 9))
+        return h.mean()
+
+    return layers, forward
+
+
+class _GraphLayer(nn.Linear):
+    def forward(self, h, graph):
+        return torch.sparse.mm(graph.matrix, super().forward(h)).relu()
+
+
+def graph_as_argument(device, nodes=2708):
+    neighbours = torch.randint(nodes, (nodes, 4)).tolist()
+    matrix = torch.eye(nodes, device=device).to_sparse()
+    graph = types.SimpleNamespace(neighbours=neighbours, matrix=matrix)
+    layers = nn.ModuleList(_GraphLayer(64, 64) for _ in range(8)).to(device)
+    x = torch.randn(nodes, 64, device=device, requires_grad=True)
+
+    def forward(ckpt):
+        h = x
+        for layer in layers:
+            h = ckpt(layer, h, graph)
+        return h.mean()
+
+    return layers, forward
+
+
 class _Logging(nn.Module):
     def __init__(self):
         super().__init__()
@@ -148,6 +247,10 @@ narrow = functools.partial(transformer, layers=40, width=16, batch=2, length=16)
 wide = functools.partial(transformer, layers=12, width=256, batch=4, length=128)
 
 WORKLOADS = {
+    "One Linear and ReLU, 200 times": functools.partial(tiny, second=nn.ReLU),
+    "One Linear and BatchNorm, 200 times": functools.partial(
+        tiny, second=functools.partial(nn.BatchNorm1d, 16)
+    ),
     "2,000 sibling MLPs": siblings,
     "40 layers, width 16": narrow,
     "12 layers, width 256": wide,
@@ -160,5 +263,10 @@ WIDE_REACH = {
     "`self.blocks[i](h)`, over 100 such blocks": indexed_blocks,
     "The same over 48 frozen layers, width 128": indexed_frozen_layers,
     "A method beside a list of 4,000 logged tensors": method_beside_a_log,
+    "A method over 200 conv blocks, with the step's number as an argument": numbered_steps,
+    "The same under a budget of 1 MiB": under_a_small_budget,
+    "A method over 100 MLPs that each have a list and a dict": blocks_with_lists,
+    "2 of 256 experts, others in each step": two_of_many_experts,
+    "A graph of 2,708 nodes as an argument": graph_as_argument,
     "256 small experts, with a process group": experts,
 }
