@@ -5,7 +5,6 @@ import contextlib
 import functools
 import platform
 import statistics
-import time
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ import torch.utils.checkpoint
 import safecheckpoint
 
 from . import depth, fitting, workloads
-from .measure import interleaved_times, median_ratio, tensor_memory
+from .measure import interleaved_times, median_ratio, tensor_memory, time_of
 
 TORCH, PLAIN, OURS = "torch", "no checkpointing", "safecheckpoint"
 
@@ -132,9 +131,7 @@ def first_step_table(options):
         for _ in range(min(options.rounds, 3)):
             for name, own in times.items():
                 step = make_step(*workloads.numbered_steps(options.device, count), ways()[name])
-                started = time.perf_counter()
-                step()
-                own.append(time.perf_counter() - started)
+                own.append(time_of(step, options.device))
         ratio = median_ratio(times[OURS], times[TORCH])
         yield f"{count:,}", f"{statistics.median(times[TORCH]) * 1000:,.0f} ms", f"{ratio:.2f}"
 

@@ -29,21 +29,26 @@ def tensor_memory(work, device="cpu"):
     return peak, level
 
 
+def time_of(work, device="cpu"):
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+    gc.collect()
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
 def interleaved_times(steps, rounds, device="cpu"):
     """Time each step once a round, in rotating order, so that drift hits all alike."""
-    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
     names = list(steps)
     times = {name: [] for name in names}
     for round_number in range(-1, rounds):  # one round to warm up
         shift = round_number % len(names)
         for name in names[shift:] + names[:shift]:
-            gc.collect()
-            wait()
-            started = time.perf_counter()
-            steps[name]()
-            wait()
+            seconds = time_of(steps[name], device)
             if round_number >= 0:
-                times[name].append(time.perf_counter() - started)
+                times[name].append(seconds)
     return times
 
 

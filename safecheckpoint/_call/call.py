@@ -90,6 +90,7 @@ class Call:
     doubts: Doubts | None = None  # the forward's writes that may have been loads
     # Whether a write that only the recompute makes is to stand, as a router's count of tokens does.
     undoes_only_seen_writes = False
+    has_one_attempt = False  # whether its engine cannot run it again
 
     def __init__(
         self,
@@ -211,7 +212,7 @@ class Call:
     ) -> Outcome:
         """``first`` is the first attempt of this recompute, unless this is it."""
         # The other ranks would not repeat their part of a collective.
-        can_retry = not self.communicates and self.check.takes_samples()
+        can_retry = not (self.communicates or self.has_one_attempt) and self.check.takes_samples()
         replay = Replay(attempt, self.site, can_retry, first is not None or self._is_on_trial())
         if attempt.leaves is Leaves.ALL:
             replay.streams_weights = self.memory.streams_weights or not self.options.rewind

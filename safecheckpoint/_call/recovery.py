@@ -4,7 +4,7 @@ Rewinding can itself be what is wrong. State that was skipped as unused may have
 set-up code has marked itself as done in a place that is out of reach, such as a cache, so that
 undoing its work leaves it half done. Or the program is written for two passes. So a recompute that
 does not agree exactly is tried in those other ways, at most three in all. If none agrees exactly,
-the verdict on the closest says whether the run may go on.
+the verdict on the closest says whether the run may go on. Reaching it can take one more run.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Rewinding the entries of one container, one object or one of a module's tables.
 
-A *place* reads and writes such entries through the built-in types' own methods. A subclass may
+A ``Holder`` reads and writes such entries through the built-in types' own methods. A subclass may
 forbid writing, and the change is ours, not one that its code should hear of. A list, a deque or a
 set is a single entry, because its items have no lasting keys.
 """
@@ -28,10 +28,10 @@ MISSING = object()  # the value of an entry that does not exist
 WHOLE = "[...]"  # the key of a list's contents, and of a dict's order
 
 Entries = dict[Any, object]
-Selection = Callable[[Any], bool] | None  # says which keys a place has; None for all
+Selection = Callable[[Any], bool] | None  # says which keys a holder has; None for all
 
 
-class Place(Protocol):
+class Holder(Protocol):
     def read(self) -> Entries: ...
 
     def write(self, entries: Entries) -> None: ...
@@ -156,9 +156,9 @@ def must_stand(before: object, today: object, now: object, has_grown: bool, repl
 
 
 def rewind_entries(
-    place: Place, today: Entries, then: Entries, written: Written, replay: Replay
+    holder: Holder, today: Entries, then: Entries, written: Written, replay: Replay
 ) -> list[Hashable]:
-    """Give a place the entries that the forward saw. Return the keys that had other values."""
+    """Give a holder the entries that the forward saw. Return the keys that had other values."""
     attempt, wanted = replay.attempt, then
     if attempt.leaves:
         source = {k: then if attempt.rewinds(k in written) else today for k in {**today, **then}}
@@ -167,8 +167,8 @@ def rewind_entries(
     # Taking a key out and putting it back also changes the order.
     touched = {*keys, *written, WHOLE} if keys or written else set()
     replay.watch(
-        lambda: not touched.issuperset(differing_keys(place.read(), today)),
-        functools.partial(_put_back, place, today, None),
+        lambda: not touched.issuperset(differing_keys(holder.read(), today)),
+        functools.partial(_put_back, holder, today, None),
     )
     if not touched:
         return keys
@@ -178,52 +178,52 @@ def rewind_entries(
     if filled := [key for key in written if written[key] and amount_in(wanted.get(key))]:
         replay.take_backs = [
             *replay.take_backs,
-            functools.partial(_has_less, place, wanted, filled),
+            functools.partial(_has_less, holder, wanted, filled),
         ]
     if WHOLE in today and not written:
-        _rewind_queue(place, today, wanted, replay)
+        _rewind_queue(holder, today, wanted, replay)
         return keys
 
     def restore() -> None:
-        now, restored = place.read(), touched.copy()
+        now, restored = holder.read(), touched.copy()
         for key in written if attempt.leaves else ():
             if must_stand(then.get(key), today.get(key), now.get(key), written[key], replay):
                 restored.discard(key)
-        _put_back(place, today, restored)
+        _put_back(holder, today, restored)
 
     replay.undo(restore)
-    _put_back(place, wanted, touched)
+    _put_back(holder, wanted, touched)
     return keys
 
 
-def _has_less(place: Place, given: Entries, keys: Collection[Hashable]) -> bool:
-    now = place.read()
+def _has_less(holder: Holder, given: Entries, keys: Collection[Hashable]) -> bool:
+    now = holder.read()
     return any(amount_in(now.get(key)) < amount_in(given[key]) for key in keys)
 
 
-def _rewind_queue(place: Place, today: Entries, then: Entries, replay: Replay) -> None:
+def _rewind_queue(holder: Holder, today: Entries, then: Entries, replay: Replay) -> None:
     """A list that another thread added to between the passes may be added to meanwhile too."""
     wanted = [today]  # Once the list is rewound, this is emptied until the additions are known.
 
     def restore() -> None:
         if not wanted:
             now, rewound, items = (
-                cast(Contents, each[WHOLE]) for each in (place.read(), then, today)
+                cast(Contents, each[WHOLE]) for each in (holder.read(), then, today)
             )
             added = now[len(rewound) :] if same_items(now[: len(rewound)], rewound) else ()
             wanted.append({WHOLE: Contents((*items, *added))})
-        _put_back(place, wanted[0], None)
+        _put_back(holder, wanted[0], None)
 
     replay.undo(restore)
-    _put_back(place, then, None)
+    _put_back(holder, then, None)
     wanted.clear()
 
 
-def _put_back(place: Place, wanted: Entries, keys: Collection[Hashable] | None) -> None:
+def _put_back(holder: Holder, wanted: Entries, keys: Collection[Hashable] | None) -> None:
     """Set the entries with these keys, or all. The others keep what they hold now."""
-    now = place.read()
+    now = holder.read()
     if keys is not None:
         merged = {k: (wanted if k in keys else now)[k] for k in wanted if k in keys or k in now}
         wanted = merged | {k: v for k, v in now.items() if k not in keys and k not in merged}
     if differing_keys(now, wanted):
-        place.write(wanted)
+        holder.write(wanted)

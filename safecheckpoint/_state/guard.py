@@ -65,7 +65,7 @@ class Guard:
         weight = self._weights[written[-1]]
         problem = f"the recompute wrote to {self._names[weight](weight)} through .data"
         fix = "update it outside the region, or make it a buffer of at most 1 MiB"
-        replay.must_step_back = True
+        replay.must_step_back = is_rewound
         if written[-1] not in self._whole:
             raise replay.site.error(
                 problem, "a flag was rewound, and it was too large to copy", fix

@@ -106,7 +106,7 @@ class _Passes:
             # The recompute may take that back, and has only one attempt in which to find it.
             call.leaves_writes = forward is not None and forward.has_stashed
             # A second attempt would find the library's own random streams moved on.
-            call.communicates = True
+            call.has_one_attempt = True
             # Layers such as routers count only in the pass that has gradients.
             call.undoes_only_seen_writes = True
             outputs = tensors_in(output)

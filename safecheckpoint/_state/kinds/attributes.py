@@ -45,7 +45,7 @@ _LAZY = Obstacle(
 _BINDINGS_A_SAVE = 64
 
 
-class Attributes(State):
+class ModuleAttributes(State):
     def __init__(self, seen: Seen, swaps: SwapWatch | None = None) -> None:
         self._seen, self._reading, self._is_managed = seen, seen.reading, swaps is not None
         # The ids of the parameter tables of the modules whose weights something else manages.

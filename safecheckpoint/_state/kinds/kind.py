@@ -25,8 +25,8 @@ class State:
     ``reach/frozen.py`` has the forms that are safe to hold.
     """
 
-    # Whether it is the program's data, and not a stream or a setting. An attempt that keeps the
-    # forward's writes records those kinds afresh, to undo what it writes itself.
+    # Whether it is the program's data, and not a stream or a setting. An attempt that leaves data
+    # as it is records those kinds afresh, to undo what it writes itself.
     is_data: ClassVar[bool] = True
     # The process-wide things that it may rewind. See ``Replay.occupy``.
     resources: Sequence[Hashable] = ()

@@ -17,7 +17,7 @@ from ..blocks.visit import Seen, Visit
 from ..forward import Forward
 from ..reach import Reach
 from ..replay import Replay
-from .attributes import Attributes, SwapWatch
+from .attributes import ModuleAttributes, SwapWatch
 from .buffers import Buffers
 from .kind import State
 from .others import look_after_others, put_back
@@ -97,7 +97,7 @@ class Modules(State):
 
     def _decode(self, seen: Seen, is_sealed: bool = True) -> Sequence[State]:
         reading = seen.reading
-        return Buffers(reading, is_sealed), Attributes(seen, self.swaps), Parameters(reading)
+        return Buffers(reading, is_sealed), ModuleAttributes(seen, self.swaps), Parameters(reading)
 
     def rewind(self, replay: Replay) -> None:
         visit, used = self.visit, self.used

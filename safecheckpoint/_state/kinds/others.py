@@ -22,7 +22,7 @@ from ..blocks.step import Step
 from ..blocks.visit import Seen, Visit
 from ..replay import Attempt, Replay
 from ..watch import Watch
-from .attributes import Attributes
+from .attributes import ModuleAttributes
 from .buffers import Buffers
 from .parameters import Parameters
 
@@ -30,7 +30,7 @@ from .parameters import Parameters
 def put_back(reading: Reading, site: Site) -> None:
     """Give a block the flat entries, flags and buffers of a reading, for good."""
     for_good = Replay(Attempt(), site, can_retry=False)
-    for kind in (Attributes(Seen(reading)), Parameters(reading), Buffers(reading)):
+    for kind in (ModuleAttributes(Seen(reading)), Parameters(reading), Buffers(reading)):
         kind.rewind(for_good)
 
 
@@ -53,7 +53,7 @@ def look_after_others(visit: Visit, used: Sequence[Seen], is_sealed: bool, repla
         unused += [Seen(step.reading_at(number, visit.call)) for number in numbers]
     for seen in unused:
         if seen.frozen or not seen.reading.has_same_entries():
-            Attributes(seen).rewind(replay)
+            ModuleAttributes(seen).rewind(replay)
         if everything:
             Buffers(seen.reading, is_sealed).rewind(replay)
 
