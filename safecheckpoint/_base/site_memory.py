@@ -6,6 +6,7 @@ which of two ways to try first, and the call itself must then bear that out.
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from .errors import Site
@@ -29,13 +30,20 @@ class SiteMemory:
     replaces: dict[str, bool] = field(default_factory=dict)
     # The tensors that it writes, by name: whether that is a load, or None until a call is watched.
     is_load: dict[str, bool | None] = field(default_factory=dict)
-    # Whether its next call is watched for loads, and whether all are. See ``_state/loads.py``.
+    # Whether a write has yet to be watched, and whether it loads with no copy.
     is_in_doubt: bool = False
     has_loads: bool = False
+    # How often each storage has been loaded, by its key. On an accelerator only this shows it.
+    load_counts: Counter[int] = field(default_factory=Counter)
     # Whether it is written for two passes: it loads its weights in each, or its recompute takes
     # back what its forward has put aside. Its first attempt is then the one that rewinds no data.
     streams_weights: bool = False
     takes_back: bool = False
+
+    @property
+    def needs_watching(self) -> bool:
+        """A load with no copy may turn into an update, unless it is how the weights arrive."""
+        return self.is_in_doubt or (self.has_loads and not self.streams_weights)
 
 
 _memories = Lessons[SiteMemory]()

@@ -120,8 +120,8 @@ class Call:
             else:
                 reach = walk_arguments(function, args, kwargs, self.is_nested, detaches_arguments)
             forward = self._new_forward()
-            if options.rewind and (self.memory.is_in_doubt or self.memory.has_loads):
-                forward.loads = Loads(_activations_among(args))
+            if options.rewind and self.memory.needs_watching:
+                forward.loads = Loads(tensors_in((args, kwargs)))
                 forward.modes.append(forward.loads)
             self.snapshot, self._frozen = Snapshot(reach, forward), reach.call
         # These two hold live objects, and are dropped when the forward ends.
@@ -132,9 +132,9 @@ class Call:
         # Whether the recompute passes over parts of the function. What those parts wrote would not
         # be written again, so then the first attempt is the one that leaves the writes in place.
         self.skips_code = False
-        # Whether it is that one for another reason, such as set-up: a forward that has turned a
-        # flag, and may have written something that is not rewound. The write would be repeated.
-        self.leaves_writes = False
+        # The same goes for set-up: a forward that has turned a flag, and may have written something
+        # that is not rewound. Turning the flag back would repeat that write.
+        self._is_set_up = False
         self._collectives = collectives_started() if self.communicates else None
         # A call inside a recompute is thrown away with it, and counts for nothing.
         self.row = None if is_recomputing() else _report.row_for(site)
@@ -160,8 +160,8 @@ class Call:
         obstacle = self.snapshot.seal(forward)
         self.writes = tuple(forward.writes)
         if forward.loads is not None:
-            learn_from_forward(forward, forward.loads)
-        elif forward.doubts:
+            learn_from_forward(self.memory, forward.loads)
+        if forward.doubts:
             self.doubts = Doubts(forward)
         if self.is_nested:
             self._packed = self.check.sample_arguments(reach.packed())
@@ -170,7 +170,7 @@ class Call:
             is_uncounted = has_users_function and torch.distributed.get_world_size() > 1
             self.communicates = is_uncounted or collectives_started() != self._collectives
         can_try = not self.communicates  # Otherwise the first attempt is the only one.
-        self.leaves_writes = can_try and forward.has_turned_a_flag and forward.has_lasting_writes
+        self._is_set_up = can_try and forward.has_turned_a_flag and forward.has_lasting_writes
         may_harm = forward.has_flags or self._is_on_trial()
         if self.check.samples is None and may_harm and not is_capturing():
             self.check.samples = Samples(is_exact=False)
@@ -196,7 +196,9 @@ class Call:
     def first_attempt(self) -> Attempt:
         if self.is_for_two_passes():
             return Attempt(not self._may_skip, Leaves.ALL)
-        leaves_writes = self.writes and (self.skips_code or self.leaves_writes)
+        if self.has_one_attempt:  # It could not come back for what the recompute is to take back.
+            return Attempt(not self._may_skip, Leaves.ADDITIONS)
+        leaves_writes = self.writes and (self.skips_code or self._is_set_up)
         return Attempt(not self._may_skip, Leaves.WRITES if leaves_writes else None)
 
     def clues(self, replay: Replay) -> Clues:
@@ -216,7 +218,8 @@ class Call:
         replay = Replay(attempt, self.site, can_retry, first is not None or self._is_on_trial())
         if attempt.leaves is Leaves.ALL:
             replay.streams_weights = self.memory.streams_weights or not self.options.rewind
-        replay.leaves_other_tensors = self.undoes_only_seen_writes
+            replay.loaded_names = self.memory.is_load
+        replay.undoes_only_seen_writes = self.undoes_only_seen_writes or replay.streams_weights
         if first is not None:
             replay.unpacked = first.replay.unpacked
         outcome = Outcome(replay)
@@ -276,10 +279,12 @@ class Call:
     def _step_back(self, function: functools.partial[object], replay: Replay) -> None:
         """For an attempt that leaves data as it is: find out what of its own writes must stand."""
         memory = self.memory
-        if replay.attempt.leaves is Leaves.ALL and (memory.has_loads or not memory.takes_back):
-            replay.loads = loads = Loads(_activations_among(function.args))
+        if memory.streams_weights or memory.takes_back:
+            return
+        if replay.attempt.leaves is Leaves.ALL:
+            replay.loads = loads = Loads(tensors_in((function.args, function.keywords)))
             replay.run_inside(loads.run)
-        if not (memory.streams_weights or memory.takes_back):
+        if not self.undoes_only_seen_writes:
             self._restore_all_after(function, replay)
 
     def _restore_all_after(self, function: functools.partial[object], replay: Replay) -> None:
@@ -301,7 +306,3 @@ class Call:
                 raise self.site.refusal("it cannot be replayed", obstacle)
 
         replay.run_inside(run_and_restore)
-
-
-def _activations_among(args: Sequence[object]) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(args) if tensor.requires_grad]

@@ -35,11 +35,11 @@ def recompute_checked(call: Call, run: Callable[[Rerun], T]) -> T:
     outcomes = [call.attempt(run, call.first_attempt())]
     try:
         outcome = outcomes[0] if outcomes[0].is_exact else _recover(call, run, outcomes)
-        if outcome.replay.is_trial and not outcome.replay.attempt.leaves:
+        leaves = outcome.replay.attempt.leaves
+        if outcome.replay.is_trial and leaves in (None, Leaves.ADDITIONS):
             call.memory.trusted.update(call.writes)
-        elif outcome.replay.attempt.leaves and call.options.rewind:
+        elif leaves in (Leaves.WRITES, Leaves.ALL) and call.options.rewind:
             call.memory.streams_weights |= outcome.replay.streams_weights
-            call.memory.has_loads |= outcome.replay.streams_weights
             call.memory.takes_back |= outcome.replay.has_taken_back
         for message in outcome.replay.warnings:
             warn_once(call.site, message, f"{call.site}: {message}.")

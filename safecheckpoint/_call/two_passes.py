@@ -7,54 +7,58 @@ its recomputes leave the program's data as it is, as torch's checkpoint does, an
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from .._base.site_memory import SiteMemory
 from .._base.tensors import memory_key
 from .._state import Forward, Loads, Replay, watch_for_overwrite
 from .._torch.tensors import is_parameter
 
+_MOST_COUNTED = 1024  # storages
+
 
 class Doubts:
-    """The writes of a forward that was not watched. The site's next call shows what they were.
+    """A forward's writes that are loads, or may be: a site's first is made unwatched.
 
-    There may be none before the backward. But if nothing has overwritten them by then, it does not
-    matter, and if something has, they are taken for loads. The recompute's check bears that out.
+    Most loads are harmless, like the reset of a buffer. It is a slot for weights only if the graph
+    reads it, and something else has been loaded into it by the time of the backward.
     """
 
     def __init__(self, forward: Forward) -> None:
-        self._is_load, self._names = forward.memory.is_load, [name for name, *_ in forward.doubts]
-        self.held = set(filter(forward.holds, {memory_key(each) for _, each, _ in forward.doubts}))
-        self._tests = [
-            (name, watch_for_overwrite(tensor))
-            for name, tensor, has_copy in forward.doubts
-            if has_copy or memory_key(tensor) in self.held
-        ]
+        self._memory, self._names = forward.memory, [name for name, _ in forward.doubts]
+        written = {memory_key(tensor): (name, tensor) for name, tensor in forward.doubts}
+        self.held = forward.held_memory().intersection(written)
+        self._tests = [(written[key][0], self._test_for(key, written[key][1])) for key in self.held]
         # Whether a region that keeps its activations may yet find that they are not enough.
-        self.may_need_recompute = bool(self.held) or any(
-            is_parameter(tensor) for _, tensor, _ in forward.doubts
-        )
+        self.may_need_recompute = bool(self.held) or any(is_parameter(t) for _, t in forward.doubts)
+
+    def _test_for(self, key: int, tensor: Tensor) -> Callable[[], bool]:
+        is_overwritten, counts = watch_for_overwrite(tensor), self._memory.load_counts
+        count = counts[key]
+        return is_overwritten if tensor.is_cpu else lambda: is_overwritten() or counts[key] > count
 
     def is_overwritten(self) -> bool:
-        return any(self._is_load[name] is None and test() for name, test in self._tests)
+        return any(self._memory.is_load[name] is not False and test() for name, test in self._tests)
 
     def were_loads(self) -> bool:
-        return all(map(self._is_load.get, self._names))
+        return all(map(self._memory.is_load.get, self._names))
 
 
-def learn_from_forward(forward: Forward, loads: Loads) -> None:
-    memory = forward.memory
+def learn_from_forward(memory: SiteMemory, loads: Loads) -> None:
     memory.is_in_doubt = False
-    if not memory.streams_weights and loads.has_streamed(forward.holds):
-        memory.streams_weights = memory.has_loads = True
+    memory.streams_weights |= loads.has_streamed()
+    if len(memory.load_counts) > _MOST_COUNTED:
+        memory.load_counts.clear()
+    memory.load_counts.update(loads.loaded())
 
 
 def learn_from_recompute(replay: Replay, saved: Iterable[Tensor], doubts: Doubts | None) -> None:
     """Call this when the function has run. It raises if the attempt was one that rewinds."""
     if replay.loads is not None and not replay.streams_weights:
         held = {*map(memory_key, saved), *(() if doubts is None else doubts.held)}
-        replay.streams_weights = replay.loads.has_streamed(held.__contains__)
+        replay.streams_weights = replay.loads.may_have_streamed(held)
     replay.has_taken_back = any(test() for test in replay.take_backs)
     if replay.has_taken_back and not replay.attempt.leaves and replay.can_retry:
         replay.must_step_back = True

@@ -54,6 +54,8 @@ class Check:
 
     # The slots that were sampled as they were saved. The recompute's are then sampled so too.
     sampled_at_save: frozenset[int] = frozenset()
+    # Whether the forward ran without gradients, for which an LSTM or attention has other kernels.
+    expects_rounding = False
 
     def __init__(
         self, site: Site, memory: SiteMemory, options: Options, accelerator: str | None

@@ -186,7 +186,7 @@ class Values:
         before = self.before
         if self.is_written:
             return True
-        if replay.leaves_other_tensors:  # On an accelerator BatchNorm's writes cannot be seen.
+        if replay.undoes_only_seen_writes:  # On an accelerator BatchNorm's writes cannot be seen.
             return self.is_statistic and not before.data.is_cpu
         if before.is_foreign and not before.is_bumped():
             return False  # Any change is its other owner's, and the memory may be gone.
@@ -204,8 +204,8 @@ def rewind_values(many: Sequence[Values], replay: Replay) -> None:
             continue
         before = values.before
         if today.place[0] != before.place[0] and (left := Copy.of(before.memory)) is not None:
-            restored.append(left)  # Its old memory may be another tensor's by now.
-        restored.append(today)
+            restored.append((values.name, left))  # Its old memory may be another tensor's by now.
+        restored.append((values.name, today))
         # On an accelerator a write may not have been seen.
         if replay.attempt.rewinds(values.is_written or not before.data.is_cpu):
             wanted.append(before)
@@ -220,7 +220,8 @@ def rewind_values(many: Sequence[Values], replay: Replay) -> None:
     put_back_all(wanted)
 
 
-def _restore(copies: list[Copy], replay: Replay) -> None:
-    if replay.streams_weights:
-        copies = [copy for copy in copies if not replay.is_loaded(copy.tensor)]
-    put_back_all(copies)
+def _restore(copies: list[tuple[str, Copy]], replay: Replay) -> None:
+    is_streamed = replay.streams_weights
+    put_back_all(
+        [c for name, c in copies if not (is_streamed and replay.is_loaded(c.tensor, name))]
+    )

@@ -15,7 +15,11 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any, Protocol, cast
 
+from torch import Tensor
+
+from .._base.objects import is_a
 from .._base.parts import COLLECTIONS, MAPPINGS, attributes_of, built_in_base, slots_of
+from .limits import is_small
 from .replay import Replay
 
 # torch's objects (FSDP's state, process groups) and the standard library's (loggers, queues) keep
@@ -149,10 +153,20 @@ def amount_in(value: object) -> int:
 
 def must_stand(before: object, today: object, now: object, has_grown: bool, replay: Replay) -> bool:
     """Whether a program that is written for two passes needs the value that its recompute left."""
-    if replay.streams_weights:  # The entry may track what is loaded, unless it only ever counts up.
-        values = before, today, now
-        return not (all(type(v) in (int, float) for v in values) and before < today < now)  # type: ignore[operator]
+    if replay.streams_weights:
+        return _may_track_loads(before, today, now)
     return has_grown and amount_in(now) < amount_in(today)
+
+
+def _may_track_loads(before: object, today: object, now: object) -> bool:
+    """A statistic does not, nor does a counter or a log that only ever grows."""
+    if type(today) is Contents and type(now) is Contents:
+        return not (len(today) < len(now) and any(type(v) is float or is_a(v, Tensor) for v in now))
+    if type(today) is int and type(before) is int and type(now) is int:
+        return not before < today < now
+    if is_a(today, Tensor) and is_a(now, Tensor):  # A weight may be kept as a plain attribute.
+        return not is_small(now) or (today.shape, today.device) != (now.shape, now.device)
+    return type(now) is not float
 
 
 def rewind_entries(
@@ -161,7 +175,10 @@ def rewind_entries(
     """Give a holder the entries that the forward saw. Return the keys that had other values."""
     attempt, wanted = replay.attempt, then
     if attempt.leaves:
-        source = {k: then if attempt.rewinds(k in written) else today for k in {**today, **then}}
+        source = {
+            key: then if attempt.rewinds(key in written, written.get(key, False)) else today
+            for key in {**today, **then}
+        }
         wanted = {key: entries[key] for key, entries in source.items() if key in entries}
     keys = differing_keys(today, wanted)
     # Taking a key out and putting it back also changes the order.
@@ -189,7 +206,12 @@ def rewind_entries(
         for key in written if attempt.leaves else ():
             if must_stand(then.get(key), today.get(key), now.get(key), written[key], replay):
                 restored.discard(key)
-        _put_back(holder, today, restored)
+        counted = {}  # What only the recompute counts is added to today's count.
+        for key in keys if replay.undoes_only_seen_writes else ():
+            values = today.get(key), wanted.get(key), now.get(key)
+            if key not in written and all(type(value) is int for value in values):
+                counted[key] = values[0] - values[1] + values[2]  # type: ignore[operator]
+        _put_back(holder, today | counted, restored)
 
     replay.undo(restore)
     _put_back(holder, wanted, touched)

@@ -42,13 +42,12 @@ class Forward:
     # The ids of the parameters and buffers that it saved, if it has a graph.
     saved: set[int] | None = None
     held: Callable[[], Iterable[Tensor]] = tuple  # gives all the tensors that it saved
-    # The writes that may have been loads: a name, the tensor, and whether that has a copy.
-    doubts: Sequence[tuple[str, Tensor, bool]] = ()
+    # The writes that may have been loads of weights, by name.
+    doubts: Sequence[tuple[str, Tensor]] = ()
     writes: set[str] = field(default_factory=set)  # the names of the entries that it wrote
     replaced: list[object] = field(default_factory=list)  # the values that those entries lost
     has_flags: bool = False  # whether code could branch on any of them; see ``guard.py``
     has_turned_a_flag: bool = False  # whether any went from false to true, or back
-    has_stashed: bool = False  # whether it has added to a list or a dict
     has_lasting_writes: bool = False  # whether it may have written something that is not rewound
     _lost: set[int] | None = None  # caches ``has_replaced``
 
@@ -73,22 +72,24 @@ class Forward:
 
         A version may move while the values stay, as under a parametrization. That counts as one.
         """
-        known = self.memory.is_load
+        memory, was_load = self.memory, self.memory.is_load.get(name)
         if self.loads is not None:
             is_unwritten = looks_same and not self.loads.may_have_written(tensor)
-            known[name] = is_load = is_unwritten or self.loads.is_loaded(tensor)
-            self.memory.has_loads |= is_load and not has_copy
-            return is_load
-        if (was_load := known.get(name)) is None or (was_load and not has_copy):
-            known[name], self.memory.is_in_doubt = None, True
-            self.doubts = [*self.doubts, (name, tensor, has_copy)]
-        return False
+            memory.is_load[name] = is_load = is_unwritten or self.loads.is_loaded(tensor)
+            memory.has_loads |= is_load and not (has_copy or is_unwritten)
+        elif not (is_load := bool(was_load and (has_copy or looks_same or memory.streams_weights))):
+            if was_load is False:
+                return False
+            memory.is_load[name], memory.is_in_doubt = None, True
+        if memory.is_load[name] is not False and not memory.streams_weights:
+            self.doubts = [*self.doubts, (name, tensor)]
+        return is_load
 
-    def holds(self, key: int) -> bool:
-        """Whether its backward will read the storage that has this ``memory_key``."""
+    def held_memory(self) -> set[int]:
+        """The ``memory_key`` of each storage that its backward will read."""
         nodes = nodes_behind(self.outputs, range(self.first_node, self.end_node)).values()
         contexts = [list(vars(node).values()) for node in nodes if is_users_function(node)]
-        return key in map(memory_key, (*self.held(), *tensors_in(contexts)))
+        return set(map(memory_key, (*self.held(), *tensors_in(contexts))))
 
     def has_replaced(self, tensor: Tensor) -> bool:
         """Whether an entry has lost this tensor. Ask only when all entries have been sealed."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ DATA = "data"
 class Leaves(enum.Enum):
     """Which of the program's data an attempt leaves as it is today."""
 
+    # What the forward added to a list, a dict or an attribute.
+    ADDITIONS = enum.auto()
     # What the forward wrote. That is for set-up, which must not run again.
     WRITES = enum.auto()
     # All of it, as torch's checkpoint does. That is for a program which is written for two passes.
@@ -39,8 +41,10 @@ class Attempt(NamedTuple):
     everything: bool = False
     leaves: Leaves | None = None
 
-    def rewinds(self, is_written: bool) -> bool:
+    def rewinds(self, is_written: bool, has_grown: bool = False) -> bool:
         """Whether an entry is given the value that the forward found."""
+        if self.leaves is Leaves.ADDITIONS:
+            return not has_grown
         return self.leaves is None or (self.leaves is Leaves.WRITES and not is_written)
 
 
@@ -76,8 +80,9 @@ class Replay:
     streams_weights: bool = False  # whether it, or its site, is known to load weights
     take_backs: Sequence[Callable[[], bool]] = ()  # each says whether an entry has been taken back
     has_taken_back: bool = False  # whether one has, once the function has run
-    # Whether only the tensors that the forward was seen to write are looked after.
-    leaves_other_tensors: bool = False
+    loaded_names: Mapping[str, bool | None] | None = None  # the site's ``is_load``
+    # Whether a write that only the recompute makes is to stand.
+    undoes_only_seen_writes: bool = False
     _blamed: Sequence[tuple[str, Callable[[], bool] | None]] = ()  # see ``blame``
     _suspects: Sequence[Callable[[], list[str]]] = ()  # see ``suspect``
     # Whether the untouched entries are to be put back too, as after a failure.
@@ -160,13 +165,15 @@ class Replay:
         self.has_skipped = True
         self.is_trial |= is_new
 
-    def is_loaded(self, tensor: Tensor) -> bool:
+    def is_loaded(self, tensor: Tensor, name: str = "") -> bool:
         """Whether the recompute has loaded a tensor, which must then stand."""
-        return self.streams_weights and self.loads is not None and self.loads.is_loaded(tensor)
+        if self.loads is None:
+            return self.streams_weights and bool(self.loaded_names and self.loaded_names.get(name))
+        return self.streams_weights and self.loads.is_loaded(tensor)
 
     def is_midway(self) -> bool:
         """Whether stopping here would leave an untouched entry changed."""
-        if self.loads is not None:  # It may have changed what tracks its loads, and for good.
+        if self.streams_weights or self.loads:  # What tracks its loads has changed for good.
             return False
         for differs, _ in self.watches:  # noqa: SIM110, as a generator would cost a call for each
             if differs is not None and differs():

@@ -97,14 +97,12 @@ class _Passes:
             self.versions = [(counter, version_of(counter)) for counter in counters]
             call.check.sample_arguments(dict(enumerate(inputs)))
             call.check.sample(())
+        call.check.expects_rounding = not torch.is_grad_enabled()
         # Only a cast without a graph does harm in the cache.
         with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts(), call.watching():
             output = self.function(*args, **kwargs)
         with unobserved():
-            forward = call.forward
             obstacle = call.seal((), None, has_users_function=True)
-            # The recompute may take that back, and has only one attempt in which to find it.
-            call.leaves_writes = forward is not None and forward.has_stashed
             # A second attempt would find the library's own random streams moved on.
             call.has_one_attempt = True
             # Layers such as routers count only in the pass that has gradients.

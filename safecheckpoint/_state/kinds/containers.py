@@ -49,7 +49,7 @@ class Containers(State):
             after = frozen.place(owner, frozen.selects).read()
             frozen.written = written_entries(before, after)
             if frozen.place is Items and any(frozen.written.values()) and not holds_graph(owner):
-                frozen.stash, forward.has_stashed = owner, True
+                frozen.stash = owner
             for key in frozen.written:
                 entry = name if frozen.place is Items else f"{name}.{key}"
                 forward.rebound(entry, before.get(key), after.get(key))

@@ -206,7 +206,7 @@ def _wants_copy(found: FoundTensor, memory: SiteMemory) -> bool:
     tensor, size = found.tensor, limits.size_of(found.tensor)
     if isinstance(tensor, nn.Parameter):
         return False
-    if memory.is_load.get(found.name) and memory.has_loads:
+    if memory.is_load.get(found.name) and (memory.has_loads or memory.streams_weights):
         return False
     if is_written := memory.is_written.get(found.name):
         return size <= limits.MAX_COPY_BYTES

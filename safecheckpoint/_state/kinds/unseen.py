@@ -37,7 +37,8 @@ class UnseenWrites(State):
 
     @classmethod
     def capture(cls, reach: Reach, forward: Forward) -> Iterable[State]:
-        if not forward.uncopied or is_capturing():
+        # Where weights are streamed, a wait for the device would hold up the next block's load.
+        if not forward.uncopied or forward.memory.streams_weights or is_capturing():
             return ()
         found = sorted(forward.uncopied, key=lambda each: size_of(each[1]))[:MAX_WATCHED]
         names, tensors = zip(*found, strict=True)
@@ -47,8 +48,10 @@ class UnseenWrites(State):
     def seal(self, forward: Forward) -> Obstacle | None:
         tensors, self.tensors = self.tensors, ()
         self.watch.end()
-        if forward.loads is not None:  # Waiting for the device would hold up the next block's load.
-            self.is_needed = not any(map(forward.loads.is_loaded, tensors))
+        if forward.loads is not None:
+            pairs = zip(self.names, tensors, strict=True)
+            loaded = [forward.is_load(*pair) for pair in pairs if forward.loads.is_loaded(pair[1])]
+            self.is_needed = not loaded
         if not (self.is_wanted_now and self.is_needed):
             return None
         self.is_needed = False

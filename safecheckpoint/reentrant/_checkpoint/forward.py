@@ -68,6 +68,7 @@ def run_without_graph(
                 obstacle.cause,
                 f"{obstacle.fix}; or {USE_HOOKS}",
             )
+        call.check.expects_rounding = True
         call.check.follow(_ONLY_OUTPUTS, (), outputs)
         call.check.sample(())
     return output
