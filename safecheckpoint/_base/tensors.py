@@ -43,6 +43,12 @@ def readable(tensor: Tensor) -> Tensor | None:
     return None if is_freed(tensor) else tensor
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor or parameter, with a storage of its own."""
+    is_ordinary = type(tensor) is Tensor or type(tensor) is nn.Parameter
+    return is_ordinary and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether a strided tensor's storage is too small for it, as after ``resize_(0)``."""
     try:

@@ -142,9 +142,9 @@ class Verdict:
                 "cannot be checked."
             )
             warn_once(check.site, "lossy hooks", message)
-        elif not check.expects_rounding and (
-            not self.samples[0].is_from_accelerator or _asks_for_determinism()
-        ):
+        elif check.expects_rounding and self._tolerance() <= TOLERANCE[torch.float32]:
+            return
+        elif not self.samples[0].is_from_accelerator or _asks_for_determinism():
             message = (
                 f"{check.site}: {self._problem()}. That is as small as rounding, but most kernels "
                 "here repeat their results exactly. If something that it reads has changed, its "

@@ -24,7 +24,15 @@ from .._base.deferred import clean_up_at_end
 from .._base.errors import BACKWARD_INSIDE, USE_EXECUTOR, CheckpointError, Obstacle, Site
 from .._base.graph import nodes_behind
 from .._base.objects import dereference
-from .._base.tensors import StorageKey, is_capturing, owner_of, storages_of, total_bytes
+from .._base.tensors import (
+    StorageKey,
+    is_capturing,
+    is_dense,
+    is_freed,
+    owner_of,
+    storages_of,
+    total_bytes,
+)
 from .._call import Call
 from .._check.choose import choice_for
 from .._report import WITHIN_BUDGET
@@ -365,8 +373,8 @@ class Region:
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
         if self.phase is Phase.UNDECIDED and self._decide():
             return hand_back(slot)
-        if self.phase in _UNDER_BUDGET and self._call.memory.streams_weights:
-            self.release()  # A later call has shown that its weights may be gone by now.
+        if self.phase in _UNDER_BUDGET and (self._call.memory.streams_weights or _is_evicted(slot)):
+            self.release()  # Its weights may be gone by now, and only a recompute would load them.
             return hand_back(slot)
         if self.phase is Phase.RECORDING:
             self._notice_own_backward()
@@ -475,6 +483,12 @@ def hand_back(slot: Slot) -> Tensor:
 def _drop(reference: weakref.ref[Region], index: int, *_gradients: object) -> None:
     if (region := reference()) is not None:
         region.recomputed.get(current_group() or current_backward_id(), {}).pop(index, None)
+
+
+def _is_evicted(slot: Slot) -> bool:
+    weight = slot.tensor if slot.is_parameter else None
+    with unobserved():
+        return weight is not None and is_dense(weight) and is_freed(weight)
 
 
 def _has_released(slots: Sequence[Slot]) -> bool:

@@ -180,6 +180,8 @@ def rewind_entries(
             for key in {**today, **then}
         }
         wanted = {key: entries[key] for key, entries in source.items() if key in entries}
+    if replay.undoes_only_seen_writes:  # Such a count may be one that only recomputes make.
+        wanted = wanted | {k: v for k, v in today.items() if type(v) is int and k not in written}
     keys = differing_keys(today, wanted)
     # Taking a key out and putting it back also changes the order.
     touched = {*keys, *written, WHOLE} if keys or written else set()
@@ -206,12 +208,7 @@ def rewind_entries(
         for key in written if attempt.leaves else ():
             if must_stand(then.get(key), today.get(key), now.get(key), written[key], replay):
                 restored.discard(key)
-        counted = {}  # What only the recompute counts is added to today's count.
-        for key in keys if replay.undoes_only_seen_writes else ():
-            values = today.get(key), wanted.get(key), now.get(key)
-            if key not in written and all(type(value) is int for value in values):
-                counted[key] = values[0] - values[1] + values[2]  # type: ignore[operator]
-        _put_back(holder, today | counted, restored)
+        _put_back(holder, today, restored)
 
     replay.undo(restore)
     _put_back(holder, wanted, touched)

@@ -77,10 +77,12 @@ class Forward:
             is_unwritten = looks_same and not self.loads.may_have_written(tensor)
             memory.is_load[name] = is_load = is_unwritten or self.loads.is_loaded(tensor)
             memory.has_loads |= is_load and not (has_copy or is_unwritten)
-        elif not (is_load := bool(was_load and (has_copy or looks_same or memory.streams_weights))):
-            if was_load is False:
-                return False
-            memory.is_load[name], memory.is_in_doubt = None, True
+        elif was_load is False:
+            return False
+        else:
+            is_load = memory.streams_weights or bool(was_load and (has_copy or looks_same))
+            if not (is_load and was_load):
+                memory.is_load[name], memory.is_in_doubt = None, True
         if memory.is_load[name] is not False and not memory.streams_weights:
             self.doubts = [*self.doubts, (name, tensor)]
         return is_load

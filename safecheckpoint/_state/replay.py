@@ -168,7 +168,7 @@ class Replay:
     def is_loaded(self, tensor: Tensor, name: str = "") -> bool:
         """Whether the recompute has loaded a tensor, which must then stand."""
         if self.loads is None:
-            return self.streams_weights and bool(self.loaded_names and self.loaded_names.get(name))
+            return self.streams_weights and (self.loaded_names or {}).get(name, False) is not False
         return self.streams_weights and self.loads.is_loaded(tensor)
 
     def is_midway(self) -> bool:

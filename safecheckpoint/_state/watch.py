@@ -11,7 +11,7 @@ from .._base.deferred import check_at_end
 from .._base.elements import Sample, sample_of
 from .._base.raw import memory_of
 from .._base.samples import Samples, move_to_cpu
-from .._base.tensors import memory_key, safely_readable
+from .._base.tensors import is_dense, memory_key, readable, safely_readable
 from .._torch.tensors import is_shared, version_of
 
 
@@ -88,6 +88,23 @@ def watch_values(tensor: Tensor) -> Callable[[], bool] | None:
     return lambda: tensor.shape == shape and _fingerprint(tensor) not in (None, before)
 
 
+def watch_weight(weight: Tensor) -> Callable[[], bool] | None:
+    """The same for a frozen parameter, which may also be given other memory with equal values.
+
+    Sharding empties a weight and fills it again. That shows in its shape, and is no write.
+    """
+    has_changed = watch_values(weight)
+    if not is_dense(weight) or not weight.numel():
+        return has_changed
+    shape, address = weight.shape, weight.data_ptr()
+
+    def is_written() -> bool:
+        is_elsewhere = weight.data_ptr() not in (address, 0) and weight.shape == shape
+        return is_elsewhere or (has_changed is not None and has_changed())
+
+    return is_written
+
+
 def _fingerprint(tensor: Tensor) -> Sample | None:
     if (data := safely_readable(tensor)) is None or is_shared(data):
         return None
@@ -99,7 +116,7 @@ def watch_for_overwrite(tensor: Tensor) -> Callable[[], bool]:
     """A test for whether a tensor has been written, or given other memory, since now."""
 
     def form() -> object:
-        return memory_key(tensor), tensor.shape, version_of(tensor)
+        return memory_key(tensor), tensor.shape, version_of(tensor), readable(tensor) is None
 
     before, has_changed = form(), watch_values(tensor)
     return lambda: form() != before or (has_changed is not None and has_changed())

@@ -202,6 +202,39 @@ def test_a_layer_that_counts_in_the_second_pass_of_two_calls(patched):
     assert_same(program, offloading)
 
 
+def test_a_python_counter_that_moves_in_the_second_pass_of_two_calls(patched):
+    class Counter(nn.Linear):
+        count = 0
+
+        def forward(self, t):
+            self.count += torch.is_grad_enabled()
+            return super().forward(t).tanh()
+
+    def program(ckpt):
+        block = Counter(8, 8)
+        for _ in range(3):
+            loss_of(ckpt(block, ckpt(block, leaf()))).backward()
+        return block, block.count
+
+    assert_same(program, offloading)
+
+
+def test_a_log_beside_an_update_that_must_be_rewound(patched):
+    class Logged(nn.Linear):
+        def forward(self, t):
+            self.log.append(self.scale)
+            self.scale *= 0.5
+            return super().forward(t * self.scale).tanh()
+
+    def program(ckpt):
+        block = Logged(8, 8)
+        block.log, block.scale = [], 1.0
+        loss_of(ckpt(block, ckpt(block, leaf()))).backward()
+        return block, block.log, block.scale
+
+    assert_same(program, offloading)
+
+
 def test_a_layer_that_leaves_something_for_the_second_pass(patched):
     class Stashing(nn.Linear):
         def __init__(self):

@@ -1,6 +1,7 @@
 """Programs that count on their recompute. The truth has its weights resident, and no stash."""
 
 import collections
+import contextlib
 import functools
 
 import pytest
@@ -216,6 +217,71 @@ def test_a_slab_under_calls_that_each_have_a_line_of_their_own(width):
 
     # Nothing overwrites the last call's slab, so the first step keeps that call if it has no copy.
     assert sum(row["recomputed"] for row in assert_same(program).rows) >= 2 * STEPS - 1
+
+
+@pytest.mark.parametrize("size", [None, "1GiB"])
+@pytest.mark.parametrize("how", ["slab", "prefetch", "freed storage"])
+def test_blocks_that_are_used_twice_and_loaded_by_hooks_out_of_reach(how, size):
+    order = [0, 1, 1, 2, 3, 0, 4]
+
+    def program(ckpt):
+        blocks = blocks_of(8)
+        masters = [block.base.weight.detach().clone() for block in blocks]
+        slots = [torch.zeros(8, 8) for _ in range(1 if how == "slab" else 2)]
+
+        def load(index, *_):
+            weight = blocks[index].base.weight
+            if how == "freed storage":
+                weight.untyped_storage().resize_(weight.nbytes)
+                weight.data.copy_(masters[index])
+                return
+            for each in range(index, min(index + len(slots), DEPTH)):
+                slots[each % len(slots)].data.copy_(masters[each])
+                blocks[each].base.weight.data = slots[each % len(slots)]
+
+        def evict(block):
+            if how == "freed storage" and ckpt is not plain:
+                block.base.weight.untyped_storage().resize_(0)
+
+        for index, block in enumerate(blocks if ckpt is not plain else ()):
+            block.register_forward_pre_hook(functools.partial(load, index))
+        with safecheckpoint.budget(size) if size else contextlib.nullcontext():
+            return run_stack(ckpt, [blocks[n] for n in order], 8, evict), gradients(blocks)
+
+    assert_same(program)
+
+
+HARMLESS_LOADS = {
+    "reset": lambda m, t: m.state.copy_(m.start),
+    "zeroed and saved": lambda m, t: m.state.data.fill_(0.5),
+    "shifted": lambda m, t: (m.state.copy_(m.start), m.start.copy_(t.detach()[0]))[0].clone(),
+    "last input": lambda m, t: m.state.copy_(t.detach()[0]).clone(),
+}
+
+
+@pytest.mark.parametrize("load", HARMLESS_LOADS)
+def test_a_harmless_load_does_not_stop_the_rewinding(load):
+    """Such a site was taken for one that streams weights, and its other writes were repeated."""
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("state", torch.zeros(8))
+            self.register_buffer("start", torch.rand(8))
+            self.temperature, self.is_odd, self.log = 1.0, False, []
+
+        def forward(self, t):
+            self.temperature, self.is_odd = self.temperature * 0.9, not self.is_odd
+            self.log.append(self.temperature)
+            state = HARMLESS_LOADS[load](self, t)
+            h = t * state if load == "zeroed and saved" else t + state
+            return (h * self.temperature + self.is_odd).sin()
+
+    def program(ckpt):
+        layer = Layer()
+        return train(ckpt, layer, steps=4, calls=3), layer, layer.temperature, layer.log
+
+    assert_same(program)
 
 
 def test_a_budget_keeps_no_block_whose_weights_are_streamed():

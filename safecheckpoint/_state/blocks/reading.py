@@ -20,7 +20,7 @@ from ..._torch.tensors import version_of
 from ..copies import Copy, copies_of
 from ..entries import MISSING, Entries
 from ..limits import ATOMS
-from ..watch import watch_values
+from ..watch import watch_weight
 from .block import Block, Kind, is_buffer
 
 _requires_grad = attrgetter("requires_grad")
@@ -65,7 +65,7 @@ class Reading:
         self.tests: Sequence[tuple[int, Callable[[], bool]]] = ()
         if 0 in self.flags:
             frozen = [(n, p) for n, p in enumerate(self.parameters) if not p.requires_grad]
-            self.tests = [(n, test) for n, p in frozen if (test := watch_values(p))]
+            self.tests = [(n, test) for n, p in frozen if (test := watch_weight(p))]
 
     def _fits_block(self) -> bool:
         block, values, parameters = self.block, self.values, self.parameters

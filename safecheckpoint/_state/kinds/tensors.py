@@ -12,13 +12,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from ..._base.errors import CheckpointError, Obstacle, Site
 from ..._base.site_memory import SiteMemory
 from ..._base.sizes import format_size
-from ..._base.tensors import has_graph, is_freed, memory_key, readable, version_counter_of
+from ..._base.tensors import has_graph, is_dense, is_freed, memory_key, readable, version_counter_of
 from ..._torch.tensors import is_parameter, set_version, version_of
 from .. import limits
 from ..copies import Copy, Values, rewind_values
@@ -188,8 +187,7 @@ def _run_under(spy: Spy, run: Action) -> None:
 
 def _is_offloaded(tensor: Tensor) -> bool:
     """Whether something has freed its storage, and so will fill it again when it is needed."""
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and is_freed(tensor)
+    return type(tensor) is Tensor and is_dense(tensor) and is_freed(tensor)
 
 
 def _is_always_copied(found: FoundTensor, memory: SiteMemory) -> bool:
