@@ -21,7 +21,7 @@ from .._base.tensors import is_lent, safely_readable
 from .._torch.tensors import copy_all, is_shared, set_version, version_of
 from .forward import Forward
 from .limits import COPIED_BYTES, size_of
-from .replay import Replay
+from .replay import Leaves, Replay
 
 # Where a tensor's values are: its address, its storage's size, its shape and its strides.
 _Place = tuple[int, int, torch.Size, tuple[int, ...]]
@@ -218,6 +218,12 @@ def rewind_values(many: Sequence[Values], replay: Replay) -> None:
     replay.undo(functools.partial(_restore, restored, replay))
     replay.changed()
     put_back_all(wanted)
+
+
+def restore_after_load(tensor: Tensor, replay: Replay) -> None:
+    """A load has nothing to rewind. But unless it is to stand, a later one's values must return."""
+    if replay.attempt.leaves is not Leaves.ALL and (today := Copy.of(tensor)) is not None:
+        replay.undo(today.put_back)
 
 
 def _restore(copies: list[tuple[str, Copy]], replay: Replay) -> None:

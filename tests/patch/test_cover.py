@@ -204,14 +204,13 @@ def test_a_layer_that_counts_in_the_second_pass_of_two_calls(patched):
 
 def test_a_python_counter_that_moves_in_the_second_pass_of_two_calls(patched):
     class Counter(nn.Linear):
-        count = 0
-
         def forward(self, t):
             self.count += torch.is_grad_enabled()
             return super().forward(t).tanh()
 
     def program(ckpt):
         block = Counter(8, 8)
+        block.count = 0
         for _ in range(3):
             loss_of(ckpt(block, ckpt(block, leaf()))).backward()
         return block, block.count

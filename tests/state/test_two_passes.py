@@ -314,15 +314,21 @@ def test_updates_beside_a_load_still_happen_once():
     assert_same(program)
 
 
-def test_a_statistic_that_is_overwritten_and_then_read_keeps_its_last_value():
+@pytest.mark.filterwarnings("ignore:.*keeps its activations")  # The first call is not watched.
+@pytest.mark.parametrize("home", ["buffer", "large buffer", "parameter"])
+def test_a_statistic_that_is_overwritten_and_then_read_keeps_its_last_value(home):
     class Centred(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("mean", torch.zeros(8))
+            mean = torch.zeros(2**16 if home == "large buffer" else 1, 8)
+            if home == "parameter":
+                self.mean = nn.Parameter(mean, requires_grad=False)
+            else:
+                self.register_buffer("mean", mean)
 
         def forward(self, t):
             self.mean.copy_(t.detach().mean(0))
-            return (t - self.mean).sin()
+            return (t - self.mean[0]).sin()
 
     assert_same(lambda ckpt: (train(ckpt, layer := Centred(), steps=3, calls=3), layer))
 

@@ -18,6 +18,7 @@ from ..._torch.tensors import set_version, version_of
 from .. import exempt
 from ..blocks.reading import Reading
 from ..change import Change, Place
+from ..copies import restore_after_load
 from ..entries import MISSING
 from ..forward import Forward
 from ..replay import Replay
@@ -30,6 +31,7 @@ class Parameters(State):
         self._counters: Sequence[Change] = ()  # those that the forward wrote
         # Whether it wrote a parameter. It is then replayed only if that was a load, or it must be.
         self._is_written = False
+        self._loaded: Sequence[Tensor] = ()
 
     def seal(self, forward: Forward) -> Obstacle | None:
         if (obstacle := self._seal_values(forward)) is not None:
@@ -59,6 +61,7 @@ class Parameters(State):
             if not forward.is_load(reading.name_of(each), each, False, looks_same.get(each, False))
         ]
         if not updated:
+            self._loaded = [each for each in written if not looks_same.get(each)]
             return None
         return Obstacle(
             f"it changed {reading.name_of(updated[0])} in place",
@@ -77,6 +80,8 @@ class Parameters(State):
         if self._is_written:  # Repeating the write must not look like a change after the forward.
             for parameter in reading.parameters:
                 replay.undo(functools.partial(set_version, parameter, version_of(parameter)))
+        for parameter in self._loaded:
+            restore_after_load(parameter, replay)
         flags = Change("requires_grad", Place(reading.flags_now, self._set_flags), reading.flags)
         for change in (flags, *self._counters):
             change.rewind(replay)

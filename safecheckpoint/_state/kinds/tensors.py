@@ -20,7 +20,7 @@ from ..._base.sizes import format_size
 from ..._base.tensors import has_graph, is_dense, is_freed, memory_key, readable, version_counter_of
 from ..._torch.tensors import is_parameter, set_version, version_of
 from .. import limits
-from ..copies import Copy, Values, rewind_values
+from ..copies import Copy, Values, restore_after_load, rewind_values
 from ..forward import Forward
 from ..loads import Loads
 from ..reach import Reach, Role
@@ -125,6 +125,8 @@ class Tensors(State):
             # Storing results again would overwrite later ones. Nothing in the function reads them.
             if self.is_stored and tensor is not None and replay.attempt.leaves is not Leaves.ALL:
                 replay.run_inside(Loads((), {memory_key(tensor)}).run)
+            elif tensor is not None:
+                restore_after_load(tensor, replay)
             return
         elif counter is not None and version_of(counter) != self.version:
             self._meet_change(tensor, replay)
