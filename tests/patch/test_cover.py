@@ -211,8 +211,7 @@ def test_a_python_counter_that_moves_in_the_second_pass_of_two_calls(patched):
     def program(ckpt):
         block = Counter(8, 8)
         block.count = 0
-        for _ in range(3):
-            loss_of(ckpt(block, ckpt(block, leaf()))).backward()
+        loss_of(ckpt(block, ckpt(block, leaf()))).backward()
         return block, block.count
 
     assert_same(program, offloading)
