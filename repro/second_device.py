@@ -31,6 +31,10 @@ class Pretend(torch.Tensor):
         tensor.inside = inside
         return tensor
 
+    def untyped_storage(self):
+        """As on a real device, views and aliases have the same one."""
+        return self.inside.untyped_storage()
+
     def __repr__(self):
         return f"Pretend({self.inside!r})"
 

@@ -357,13 +357,38 @@ def count_in_the_second_pass():
     assert_same(program, lambda *args: OffloadingCheckpoint.apply(*args))
 
 
+def slab_that_each_layer_refills():
+    """A write through .data moves no version, and on a device its values cannot be looked at."""
+    for width in (8, 600):
+
+        def program(ckpt, width=width):
+            masters = [to_device(torch.randn(width, width) / width) for _ in range(4)]
+            slab, x = to_device(torch.zeros(width, width)), leaf(3, width)
+
+            def layer(t, index):
+                if ckpt is not plain:
+                    slab.data.copy_(masters[index])
+                return F.linear(t, masters[index] if ckpt is plain else slab).sin()
+
+            for _ in range(3):
+                h = to_device(x)
+                for index in range(4):
+                    h = ckpt(layer, h, index)
+                to_cpu(h).sum().backward()
+            return x.grad
+
+        forget_lessons()
+        assert outcome(program, stock) == outcome(program, plain)
+        assert_same(program)
+
+
 GROUPS = {
     "basics": [attention, random, buffers, autocast, one_wait, one_wait_after_the_first_step,
                late_error, strided_sample, one_time_setup, offloading, argument_is_only_read,
                opaque_wrapper, capture, rows_left_unwritten, frozen_parameter_written_through_data,
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
                buffers_are_copied_together, side_stream, covered_function],
-    "second pass": [count_in_the_second_pass],
+    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills],
     "llama": [llama_launches, llama],
 }  # fmt: skip
 

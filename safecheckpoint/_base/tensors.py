@@ -137,6 +137,8 @@ def storages_of(tensors: Iterable[Tensor]) -> set[StorageKey]:
 
 def memory_key(tensor: Tensor) -> int:
     """Tells one storage from another, for as long as both live."""
+    if type(tensor) is not Tensor and (inner := parts_of(tensor)):
+        return memory_key(inner[0])
     try:
         return storage_key(tensor.untyped_storage())
     except (RuntimeError, ValueError):  # It has no storage, or is lazy.

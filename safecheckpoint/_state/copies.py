@@ -148,6 +148,8 @@ class Values:
         """Return whether the forward wrote the tensor."""
         before = self.before
         self.is_written = before.is_bumped()
+        if forward.loads is not None and not before.data.is_cpu:
+            self.is_written |= forward.loads.is_loaded(before.tensor)
         if before.data.is_cpu and (after := before.now()) is not before:
             # Another process may have written it. An operator of ours would have saved it.
             self.is_written |= not is_shared(before.data) or id(before.tensor) in (
@@ -172,9 +174,10 @@ class Values:
             return
         forward.wrote(self.name, self.is_flag)
         if not self.is_flag:
-            forward.is_load(
-                self.name, self.before.tensor, size_of(self.before.data) <= COPIED_BYTES
-            )
+            # On an accelerator a load through .data shows only while its call is watched.
+            data = self.before.data
+            has_copy = size_of(data) <= COPIED_BYTES and (data.is_cpu or self.before.is_bumped())
+            forward.is_load(self.name, self.before.tensor, has_copy)
         before, after = self.before.values, self.after and self.after.values
         if self.is_flag and isinstance(before, bytes) and isinstance(after, bytes):
             forward.has_turned_a_flag |= any(before) != any(after)
