@@ -20,6 +20,7 @@ from ._base.sizes import format_size
 WITHIN_BUDGET = "within the budget"
 OURS = "safecheckpoint"
 LEFT_ALONE = "its own backward"  # the engine of a Function that is not covered
+AUDITED = "it is being audited"  # the reason for leaving a call to torch or to a library
 
 _DATA_VERSION = 1
 _STORED_NAMES = 32
@@ -145,7 +146,7 @@ class Report:
         if not (rows := self.rows):
             return _NOTHING_HAPPENED
         lines = _table([row for row in rows if row["engine"] == OURS])
-        lines += [_printable(_sentence(row)) for row in rows if row["engine"] != OURS]
+        lines += [printable(_sentence(row)) for row in rows if row["engine"] != OURS]
         if self._peak is not None:
             lines.append(f"peak memory: {format_size(self._peak)}")
         return "\n".join(lines)
@@ -308,12 +309,12 @@ def _table(rows: list[RowData]) -> list[str]:
     columns = []
     for column in _COLUMNS:
         if any(map(column.needed_by, rows)):
-            cells = [column.heading, *(_printable(column.cell(row)) for row in rows)]
+            cells = [column.heading, *(printable(column.cell(row)) for row in rows)]
             width = max(map(len, cells))
             columns.append([f"{cell:{column.align}{width}}" for cell in cells])
     return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """File, class and attribute names must not move the cursor or break the row."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

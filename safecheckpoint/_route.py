@@ -32,6 +32,12 @@ class Routing:
     is_patched: bool = False  # whether calls of torch's checkpoint come to us
     reentrant: Engine = Engine.HOOKS  # for patched calls with use_reentrant=True
     forced: Engine | None = None  # for every call, while runs are being compared
+    is_audited: bool = False  # whether the adapters stay, to show torch's calls to the audit
+
+    @property
+    def is_auditing(self) -> bool:
+        """A program that turns the patch on itself gets it, as it would without the audit."""
+        return self.is_audited and not self.is_patched
 
 
 routing = Routing()
@@ -39,6 +45,8 @@ routing = Routing()
 
 def engine_for(use_reentrant: bool | None) -> Engine:
     """The engine for a call that reaches us through the patch."""
+    if routing.is_auditing:
+        return Engine.ORIGINAL
     return routing.forced or (routing.reentrant if use_reentrant else Engine.HOOKS)
 
 
@@ -54,6 +62,8 @@ def note_original(function: Callable[..., object], owner: str) -> None:
 
 
 def why_original() -> str:
+    if routing.is_auditing:
+        return _report.AUDITED
     return "runs are being compared" if routing.forced else 'patch(reentrant="torch") is on'
 
 

@@ -15,6 +15,8 @@ from torch import nn
 
 import safecheckpoint
 from safecheckpoint import CheckpointError, CheckpointWarning, checkpoint, is_recomputing
+from safecheckpoint._audit import ledger
+from safecheckpoint._patch import start_audit
 
 to_device, to_cpu = second_device.pretend()
 device = getattr(torch, NAME)
@@ -382,13 +384,38 @@ def slab_that_each_layer_refills():
         assert_same(program)
 
 
+def audit():
+    """Samples wait on the device until the backward has ended."""
+
+    class Drift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", to_device(torch.ones(8)))
+
+        def forward(self, t):
+            self.level.mul_(0.5)
+            self.last = t.detach() * 2
+            return (t + self.level).sin()
+
+    start_audit()
+    module = Drift()
+    for _ in range(2):
+        to_cpu(stock(module, to_device(leaf()))).sum().backward()
+    findings = ledger.to_dict([])["findings"]
+    assert [(f["what"], f["first_step"]) for f in findings] == [
+        ("Drift.level", 1),
+        ("saved tensor 0", 1),
+    ]
+    assert not ledger.to_dict([])["notes"]
+
+
 GROUPS = {
     "basics": [attention, random, buffers, autocast, one_wait, one_wait_after_the_first_step,
                late_error, strided_sample, one_time_setup, offloading, argument_is_only_read,
                opaque_wrapper, capture, rows_left_unwritten, frozen_parameter_written_through_data,
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
                buffers_are_copied_together, side_stream, covered_function],
-    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills],
+    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills, audit],
     "llama": [llama_launches, llama],
 }  # fmt: skip
 

@@ -17,7 +17,7 @@ LAYERS = [
     {"_cli"},
     {"_verify", "_apply"},
     {"_patch"},
-    {"reentrant"},
+    {"reentrant", "_audit"},
     {"_checkpoint", "_compiled"},
     {"_route"},
     {"_region"},

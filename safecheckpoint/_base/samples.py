@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.devices import keep_for_current_stream
+from .._torch.devices import autocast_devices, keep_for_current_stream
 from .._torch.modes import bare_kernels
 from .elements import Sample, bytes_of, read_sample, sample_of, sampling_order
 from .tensors import readable
@@ -37,6 +37,14 @@ _EIGHT_BIT_TOLERANCE = 0.25
 # against this share of the region's typical magnitude instead of its own.
 _NOISE_FLOOR = 2e-6
 _OUTLIER = 100  # times the median
+
+
+def autocast_tolerance(accelerator: str | None) -> float:
+    tolerance = 0.0
+    for device in autocast_devices(accelerator):
+        if torch.is_autocast_enabled(device):
+            tolerance = max(tolerance, TOLERANCE[torch.get_autocast_dtype(device)])
+    return tolerance
 
 
 def digest(tensor: Tensor) -> Sample | None:
@@ -108,10 +116,12 @@ class Samples:
                 sizes = [view.nbytes for view in group.values()]
                 self.batches.append(_Batch(list(group), sizes, torch.cat([*group.values()])))
 
-    def tolerance(self) -> float:
+    def tolerance(self, at_least: float = 0.0) -> float:
         """That of the coarsest dtype: a float32 result inherits the wobble of a bfloat16 step."""
         dtypes = [d for d, _ in self.on_cpu.values() if d.is_floating_point or d.is_complex]
-        return max((TOLERANCE.get(dtype, _EIGHT_BIT_TOLERANCE) for dtype in dtypes), default=0.0)
+        tolerance = max([at_least, *(TOLERANCE.get(d, _EIGHT_BIT_TOLERANCE) for d in dtypes)])
+        is_float32 = tolerance == TOLERANCE[torch.float32]
+        return TF32_TOLERANCE if is_float32 and self.is_from_accelerator else tolerance
 
     def differences(self, other: Samples, tolerance: float) -> dict[int, Difference]:
         """Compare the keys that both have. Both must be on the CPU."""

@@ -9,16 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from .._base.errors import Site
-from .._base.samples import TOLERANCE, Samples
+from .._base.samples import TOLERANCE, Samples, autocast_tolerance
 from .._base.site_memory import SiteMemory
 from .._base.tensors import is_capturing
 from .._options import Options
 from .._saved.slot import Slot
-from .._torch.devices import autocast_devices
 from .._torch.tensors import version_of
 from .choose import Choice, extent_of
 from .trace import Trace
@@ -70,7 +68,7 @@ class Check:
         self._may_capture = accelerator is not None
         self.samples = Samples(level == "exact") if self.values_count else None
         self.choice = _NOT_CHOSEN
-        self.tolerance = _autocast_tolerance(accelerator)
+        self.tolerance = autocast_tolerance(accelerator)
 
     @property
     def needs_outputs(self) -> bool:
@@ -146,11 +144,3 @@ class Check:
 
 
 _NOT_CHOSEN = Choice()
-
-
-def _autocast_tolerance(accelerator: str | None) -> float:
-    tolerance = 0.0
-    for device in autocast_devices(accelerator):
-        if torch.is_autocast_enabled(device):
-            tolerance = max(tolerance, TOLERANCE[torch.get_autocast_dtype(device)])
-    return tolerance

@@ -14,7 +14,7 @@ import torch
 
 from .._base.deferred import check_at_end
 from .._base.errors import CheckpointError, warn_once
-from .._base.samples import TF32_TOLERANCE, TOLERANCE, Difference, Samples, move_to_cpu
+from .._base.samples import TOLERANCE, Difference, Samples, move_to_cpu
 from .check import Check, is_argument, is_output, is_saved
 from .messages import Clues, mismatch_error
 
@@ -101,10 +101,7 @@ class Verdict:
         return found if outputs_count or not all(map(is_output, found)) else {}
 
     def _tolerance(self) -> float:
-        then = self.samples[0]
-        tolerance = max(self.check.tolerance, then.tolerance())
-        is_float32 = tolerance == TOLERANCE[torch.float32]
-        return TF32_TOLERANCE if is_float32 and then.is_from_accelerator else tolerance
+        return self.samples[0].tolerance(at_least=self.check.tolerance)
 
     def _weigh(self) -> Finding:
         """Some samples differ beyond rounding."""

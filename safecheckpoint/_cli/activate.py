@@ -1,8 +1,8 @@
 """What the start-up module switches on in each of the program's processes, once torch is imported.
 
-Under ``run`` that is the patch, the process-wide defaults, and a report at exit. A launcher such as
-torchrun makes no checkpointed call itself. So that it does not end the output by saying that none
-was made, a child with something to report leaves a mark for it.
+Under ``run`` that is the patch or the audit, the process-wide defaults, and a report at exit. A
+launcher such as torchrun makes no checkpointed call itself. So that it does not end the output by
+saying that none was made, a child with something to report leaves a mark for it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import _options, _report
-from .._patch import patch
+from .._audit import describe, ledger
+from .._patch import patch, start_audit
 from .._saved import budget as _budget
 from .cover import cover_by_name
 from .run import Settings, written_at
@@ -36,7 +37,10 @@ def activate(is_main: bool) -> None:
     settings = Settings.inherited()
     if settings.cover:
         cover_by_name(settings.cover, is_main)
-    patch()
+    if settings.audit:
+        start_audit()
+    else:
+        patch()
     if settings.budget is not None or settings.peak is not None:
         _budget.scope.default = _budget.budget(settings.budget, peak=settings.peak)
     _options.scope.default = _options.options(
@@ -45,7 +49,7 @@ def activate(is_main: bool) -> None:
         on_keep=settings.on_keep,
         rewind=settings.rewind,
     )
-    if settings.report or settings.report_json:
+    if settings.report or settings.report_json or settings.audit:
         if is_main:
             name = f"safecheckpoint-{secrets.token_hex(8)}"
             os.environ[_MARK] = os.path.join(tempfile.gettempdir(), name)
@@ -71,14 +75,18 @@ def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: st
         return
     rank = os.environ.get("RANK", "")
     who = f"rank {rank}" if rank.isdigit() else "" if has_file else f"process {os.getpid()}"
-    if settings.report:
+    texts, data = [str(report)] if settings.report else [], dict(report.to_dict())
+    if settings.audit:
+        data["audit"] = audit = ledger.to_dict(report.rows)
+        texts.append(describe(audit))
+    if texts:
         # One write, so that the reports of several ranks do not interleave.
-        sys.stderr.write(f"safecheckpoint, {who}:\n{report}\n" if who else f"{report}\n")
+        sys.stderr.write("\n".join([f"safecheckpoint, {who}:", *texts] if who else texts) + "\n")
     if settings.report_json:
         path = Path(settings.report_json)
         if who:
             path = path.with_name(f"{path.stem}.{who.replace(' ', '')}{path.suffix}")
-        path.write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+        path.write_text(json.dumps(data, indent=2) + "\n")
 
 
 def _is_file_taken(settings: Settings) -> bool:

@@ -22,6 +22,7 @@ TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch
 LEVELS = ("default", "metadata", "exact", "none")
 
 _VARIABLE = "SAFECHECKPOINT_SETTINGS"
+_FOR_OUR_ENGINE = ("budget", "peak", "check", "on_mismatch", "on_keep", "rewind")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,8 @@ class Settings:
     rewind: bool | None = None
     # The names of the Functions to cover.
     cover: list[str] | None = None
+    # Whether to leave the program's checkpoint as it is, and only say what that does wrong.
+    audit: bool = False
 
     @classmethod
     def inherited(cls) -> Settings:
@@ -60,6 +63,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Run an unchanged program, with torch's checkpoint replaced by a safe one in\n"
         f"it and in its child processes.\n\n{program.HELP}"
+    )
+    parser.add_argument(
+        "--audit",
+        action="store_true",
+        help="change nothing, and say at exit what the program's own checkpoint did wrong",
     )
     parser.add_argument("--report", action="store_true", help="print what was done, at exit")
     parser.add_argument(
@@ -121,6 +129,11 @@ def main(arguments: argparse.Namespace) -> int:
     settings = {
         field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Settings)
     }
+    if arguments.audit and any(settings[name] is not None for name in _FOR_OUR_ENGINE):
+        raise program.ProgramError(
+            "--audit leaves the program's checkpoint as it is, so it goes only with --report, "
+            "--report-json and --cover. Leave out the other options, or --audit."
+        )
     if arguments.report_json:
         settings["report_json_written"] = written_at(arguments.report_json)
     environment = program.patched_environment({_VARIABLE: json.dumps(settings)})

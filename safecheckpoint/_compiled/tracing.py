@@ -35,14 +35,18 @@ def meet_region(call: TracedCall) -> None:
             "To compile the region, drop context_fn, or use functools.partial("
             "create_selective_checkpoint_contexts, policy), made outside the compiled code.",
         )
-    lines = (line for line in call.lines() if not line[0].startswith(_NOT_THE_USERS))
-    site = Site(*(next(lines, None) or user_line()), call.function_name())
+    site = site_of(call)
     if modes := call.function_modes():
         _avoid_dropping_modes(call, site, ", ".join(mode.__name__ for mode in modes))
     if not isinstance(backend := call.backend(), RegionBackend):
         call.replace_backend(backend := RegionBackend(backend))
     if torch.is_grad_enabled():
         backend.sites.append(site)
+
+
+def site_of(call: TracedCall) -> Site:
+    lines = (line for line in call.lines() if not line[0].startswith(_NOT_THE_USERS))
+    return Site(*(next(lines, None) or user_line()), call.function_name())
 
 
 def _avoid_dropping_modes(call: TracedCall, site: Site, names: str) -> None:

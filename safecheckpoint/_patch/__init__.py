@@ -2,10 +2,10 @@
 
 ``switch`` turns it on and off. ``adapters`` has one file for each thing that is changed, and they
 make their changes through ``edits``, which records how to undo each. ``functions`` covers
-the checkpoints that libraries have written themselves.
+the checkpoints that libraries have written themselves. ``audit`` only watches the calls.
 """
 
 from .functions import cover
-from .switch import divert, is_patched, patch, unpatch
+from .switch import divert, is_patched, patch, start_audit, unpatch
 
-__all__ = ["cover", "divert", "is_patched", "patch", "unpatch"]
+__all__ = ["cover", "divert", "is_patched", "patch", "start_audit", "unpatch"]

@@ -16,6 +16,7 @@ import torch
 
 from .._base.errors import CheckpointError, CheckpointWarning
 from .._route import Engine, routing
+from . import audit
 from .adapters import ON_IMPORT, REQUIRED, Adapter
 from .imports import when_imported
 
@@ -92,6 +93,19 @@ def divert(engine: Engine | None) -> Iterator[None]:
             routing.forced = before
 
 
+def start_audit() -> None:
+    """Install the adapters, to show the calls to the audit, and leave the patch off."""
+    with _lock, patch():
+        assert _undo is not None
+        audit.install(_undo)
+        routing.is_audited = True
+
+
+def stop_audit() -> None:
+    routing.is_audited = False
+    unpatch()
+
+
 class _Patched(AbstractContextManager[None]):
     """Leaving the ``with`` block brings back what was there before ``patch`` was called."""
 
@@ -117,10 +131,10 @@ def _switch_to(reentrant: Engine | None) -> None:
             except BaseException:
                 _switch_to(None)
                 raise
-        elif reentrant is None and _undo is not None:
+        elif reentrant is None and _undo is not None and not routing.is_audited:
             _undo.close()
             _undo = None
-        routing.is_patched, routing.reentrant = _undo is not None, reentrant or Engine.HOOKS
+        routing.is_patched, routing.reentrant = reentrant is not None, reentrant or Engine.HOOKS
 
 
 def _require_known_torch() -> None:

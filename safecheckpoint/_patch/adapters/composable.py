@@ -18,10 +18,11 @@ from ..._checkpoint import Settings
 from ..._compiled import graph_order
 from ..._options import Options
 from ..._region import open_region
-from ..._route import Engine, engine_for, note_plain
+from ..._route import Engine, engine_for, note_plain, routing
 from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.entry_points import GENERATORS
 from ..._torch.stock import stock_module
+from ..audit import expect
 from ..edits import redirect, unlike_expected
 from .torch_checkpoint import KNOWN_PARAMETERS, as_given, note_torch
 
@@ -51,6 +52,8 @@ def _generator_entry(
     if engine is Engine.ORIGINAL or is_tracing():
         if inspect.isgeneratorfunction(original):  # Else it only calls the one that is.
             note_torch(function)
+            if routing.is_auditing and not is_tracing():
+                expect(function, inputs, keywords)
         return original(*args, **kwargs)
     if engine is Engine.PLAIN:
         note_plain(function)

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from ... import _checkpoint
-from ..._route import Engine, engine_for, note_original
+from ..._route import Engine, engine_for, note_original, routing
 from ..._torch.compiler import never_compiled
 from ..edits import assign, missing, redirect, unlike_expected
-from ..functions import alias_of, run_covered, site_via
+from ..functions import alias_of, run_audited, run_covered, site_via
 
 TARGET = "deepspeed.runtime.activation_checkpointing.checkpointing"
 _IS_REENTRANT = {"checkpoint": True, "non_reentrant_checkpoint": False}
@@ -69,12 +69,15 @@ def _checkpoint_entry(
         if is_reentrant:
             outputs = _as_from_a_function(outputs, (*args, *kwargs.values()))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-    if not is_reentrant and engine_for(is_reentrant) is Engine.ORIGINAL:
-        note_original(function, "DeepSpeed")
-    elif not is_reentrant and torch.is_grad_enabled():
-        site = site_via("DeepSpeed", function)
-        return run_covered(functools.partial(original, **kwargs), site, function, args)
-    return original(function, *args, **kwargs)
+    if is_reentrant or not torch.is_grad_enabled():
+        return original(function, *args, **kwargs)
+    library, site = functools.partial(original, **kwargs), site_via("DeepSpeed", function)
+    if engine_for(is_reentrant) is not Engine.ORIGINAL:
+        return run_covered(library, site, function, args)
+    note_original(function, "DeepSpeed")
+    if routing.is_auditing:
+        return run_audited(library, site, function, args)
+    return library(function, *args)
 
 
 def _stays_with_library(is_reentrant: bool) -> bool:

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from ..._compiled.tracing import meet_region
+from ..._compiled.tracing import meet_region, site_of
 from ..._options import OPTION_NAMES
+from ..._report import note_elsewhere
 from ..._route import Engine, routing
 from ..._torch.dynamo import TRACER_CLASS, TRACER_MODULE, TracedCall
 from ..edits import assign, missing
@@ -35,7 +36,11 @@ def install(undo: ExitStack) -> None:
             keywords = {name: value for name, value in kwargs.items() if name not in options}
             return args[0].call_function(frame, args[1:], keywords)
         if args and routing.forced is None:
-            meet_region(TracedCall(frame, args[0], kwargs.get("context_fn")))
+            call = TracedCall(frame, args[0], kwargs.get("context_fn"))
+            if not routing.is_auditing:
+                meet_region(call)
+            elif not any(call.surprises()):
+                note_elsewhere(site_of(call), "the compiler", "torch.compile traced it")
         return original(self, frame, args, kwargs)
 
     assign(undo, tracer_class, "call_function", call_function)

@@ -17,14 +17,16 @@ from typing import Any
 import torch
 
 from ... import _checkpoint
+from ..._base.errors import Site
 from ..._checkpoint import Settings, require_flag
 from ..._options import OPTION_NAMES
-from ..._route import Engine, engine_for, note_original, note_traced
+from ..._route import Engine, engine_for, note_original, note_traced, routing
 from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.entry_points import CHECKPOINT_TARGET, DECORATOR_TARGETS, HAS_DECORATOR_FORM
 from ..._torch.stock import stock_module
 from ...reentrant import _checkpoint as _executor_checkpoint
 from ..edits import assign, missing, redirect, unlike_expected
+from ..functions import run_audited
 
 TARGET = "torch.utils.checkpoint"
 KNOWN_PARAMETERS = {"function", "fn", "args", "kwargs", "use_reentrant", *OPTION_NAMES}
@@ -77,7 +79,7 @@ def _our_call(use_reentrant: bool | None) -> _Function | None:
     if use_reentrant is not None and use_reentrant is not False:
         require_flag("use_reentrant", use_reentrant)
     if torch.compiler.is_dynamo_compiling():
-        return _checkpoint.call
+        return None if routing.is_auditing else _checkpoint.call
     engine = engine_for(use_reentrant)
     # The tracers that run after dynamo call torch's checkpoint again, and need its own code.
     if engine is Engine.ORIGINAL or is_tracing():
@@ -133,6 +135,12 @@ def _function_entry(torchs_class: type[torch.autograd.Function]) -> _Function:
         require_flag("preserve_rng_state", preserve_rng_state)
         if (call := _our_call(use_reentrant=True)) is not None:
             return call(function, inputs, kwargs, {"preserve_rng_state": preserve_rng_state})
+        if routing.is_auditing and torch.is_grad_enabled() and not is_tracing():
+
+            def library(stand_in: _Function, *inputs: object) -> object:
+                return original(stand_in, preserve_rng_state, *inputs, **kwargs)
+
+            return run_audited(library, Site.of_call(function), function, inputs)
         note_torch(function)
         return original(*args, **kwargs)
 

@@ -19,13 +19,14 @@ from torch.autograd import Function
 
 from ... import _report
 from ..._base.errors import Site
-from ..._route import Engine, engine_for, why_original
+from ..._route import Engine, engine_for, routing, why_original
 from ..._state import is_recomputing
 from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.engine import ENGINE_ENTRY, current_node, function_of
 from ..._torch.modes import active_transform
 from ..._torch.stock import stock_module
 from ..edits import assign
+from .audited import run_audited
 from .frozen import with_a_gradient
 from .passes import SEEN, run_covered, site_via
 from .plain import NotPlain, run_plain
@@ -151,7 +152,8 @@ def _hook(owner: type[Function]) -> None:
 def _apply(cls: type[Function], original: _Apply, args: Any, has_keywords: bool) -> object:
     position = next((index for index, arg in enumerate(args) if callable(arg)), None)
     engine = engine_for(use_reentrant=True)
-    is_off = not (_is_installed and torch.is_grad_enabled()) or engine is Engine.ORIGINAL
+    is_left = engine is Engine.ORIGINAL and not routing.is_auditing
+    is_off = not (_is_installed and torch.is_grad_enabled()) or is_left
     if is_off or position is None or (position and cls not in choices.classes):
         return original(*args)
     if is_tracing() or active_transform():
@@ -161,13 +163,15 @@ def _apply(cls: type[Function], original: _Apply, args: Any, has_keywords: bool)
             return run_plain(cls, args, position)
     site = site_via(cls.__name__, function := args[position])
     given = [*args[:position], *args[position + 1 :]]
-    # A keyword argument may be the one that needs a gradient.
-    if (others := given if has_keywords else with_a_gradient(site, function, given)) is None:
-        return original(*args)
 
     def library(stand_in: _Apply, *others: object) -> object:
         return original(*others[:position], stand_in, *others[position:])
 
+    if routing.is_auditing:
+        return run_audited(library, site, function, given)
+    # A keyword argument may be the one that needs a gradient.
+    if (others := given if has_keywords else with_a_gradient(site, function, given)) is None:
+        return original(*args)
     return run_covered(library, site, function, others)
 
 
@@ -188,7 +192,7 @@ def _noting(run_backward: _Apply) -> _Apply:
 
 
 def _why_left_alone(cls: type[Function]) -> str:
-    if engine_for(use_reentrant=True) is Engine.ORIGINAL:
+    if engine_for(use_reentrant=True) is Engine.ORIGINAL and not routing.is_auditing:
         return why_original()
     if cls in choices.classes:
         return "it was given no callable, or called none, or its apply was bound before the patch"

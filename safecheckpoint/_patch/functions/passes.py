@@ -68,7 +68,7 @@ class _Passes:
     def run(self, /, *args: object, **kwargs: object) -> object:
         run = functools.partial(self.function, *args, **kwargs)
         with unobserved():
-            inputs = _inputs_among((*args, *kwargs.values()))
+            inputs = inputs_among((*args, *kwargs.values()))
             metadata = list(map(metadata_of, inputs))
         if self.is_in_forward:
             is_first, self.inputs, self.call = self.inputs is None, metadata, None
@@ -150,7 +150,7 @@ class _Passes:
         return output
 
 
-def _inputs_among(values: Iterable[object]) -> list[Tensor]:
+def inputs_among(values: Iterable[object]) -> list[Tensor]:
     """Lists and other objects are left out, since they may have grown between the passes."""
     return [t for value in values if isinstance(value, (Tensor, tuple)) for t in tensors_in(value)]
 

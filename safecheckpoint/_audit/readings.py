@@ -1,0 +1,189 @@
+"""The numbers, lengths and tensors of a call's state at one moment, and which were updated twice.
+
+State is read before and after each pass. An entry was updated a second time if both passes changed
+it, and the recompute left a new value. One that is only set again gets the forward's value back.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._base.objects import is_a
+from .._base.parts import COLLECTIONS, CONTAINERS, attributes_of, length_of, parts
+from .._base.samples import TOLERANCE, Samples, as_tensor
+from .._base.tensors import safely_readable
+from .._state import is_plain
+from .._torch.modules import MODULE_INTERNALS, buffers_of, parameters_of
+from .places import Places
+
+_MOST_ITEMS = 256  # Of a longer container, only the length is read.
+_MOST_PARAMETERS = 128  # With more, the call names a whole model, and none is read.
+_MOST_ELEMENTS = 2**14  # A larger tensor is sampled.
+_NUMBERS = (int, float, complex)
+# A flag is no count: where one is turned twice and that matters, the values differ.
+_NO_STATE = frozenset({type(None), bool, str})
+
+
+class Entry(NamedTuple):
+    owner: int  # the key in ``Places.owners``, or the id of a tensor
+    attribute: Hashable
+    part: Hashable = None  # for what is one level down, such as an item
+    # The size of what holds it. Where that changes, as with a list that is popped or a weight that
+    # is gathered, the same position is another entry.
+    extent: Hashable = None
+
+
+class _Length(int):
+    pass
+
+
+class _Sampled(NamedTuple):
+    key: int  # in the reading's samples
+    has_graph: bool
+    is_scalar: bool
+
+
+class Reading:
+    def __init__(self, places: Places) -> None:
+        """Call this unobserved."""
+        self.values: dict[Entry, object] = {}
+        self.samples = Samples(is_exact=False)
+        self.tensors: set[int] = set()  # the ids of those that were read
+        weights: list[tuple[Entry, Tensor]] = []
+        for key, (_, owner) in places.owners.items():
+            if is_a(owner, CONTAINERS):
+                self._read(key, None, owner)
+                continue
+            state = attributes_of(owner)
+            if is_a(owner, nn.Module):
+                state = {**state, **buffers_of(owner)}
+                for name, weight in parameters_of(owner).items():
+                    if weight is not None and not nn.parameter.is_lazy(weight):
+                        weights.append((Entry(key, name, None, weight.shape), weight))
+            for attribute in state.keys() - MODULE_INTERNALS:
+                self._read(key, attribute, state[attribute])
+        for entry, weight in weights if len(weights) <= _MOST_PARAMETERS else ():
+            self._read_tensor(entry, weight, is_whole=False)
+        for name, reference in places.tensors:
+            if (tensor := reference()) is not None and id(tensor) not in self.tensors:
+                self._read_tensor(Entry(id(tensor), name), tensor, is_whole=True)
+        self.samples.join()
+
+    def _read(self, owner: int, attribute: Hashable, value: object) -> None:
+        if type(value) in _NO_STATE or self._read_leaf(Entry(owner, attribute), value):
+            return
+        extent = None
+        if is_a(value, (tuple, *CONTAINERS)):
+            extent = length_of(value)
+        elif not is_plain(type(value)) or is_a(value, nn.Module):
+            return
+        for part, item in list(parts(value)) if (extent or 0) <= _MOST_ITEMS else ():
+            self._read_leaf(Entry(owner, attribute, part, extent), item)
+
+    def _read_leaf(self, entry: Entry, value: object) -> bool:
+        """Returns whether that was all that there is to read."""
+        if type(value) in _NUMBERS:
+            self.values[entry] = value if value == value else "nan"
+        elif is_a(value, Tensor):
+            self._read_tensor(entry, value, is_whole=True)
+        elif is_a(value, (tuple, *CONTAINERS)):
+            self.values[entry] = _Length(length_of(value))
+            return False
+        elif hasattr(type(value), "__array_interface__") and hasattr(type(value), "tobytes"):
+            array = memoryview(value)  # type: ignore[arg-type]
+            if array.nbytes <= _MOST_ELEMENTS * array.itemsize:
+                self.values[entry] = array.tobytes()
+        else:
+            return False
+        return True
+
+    def _read_tensor(self, entry: Entry, tensor: Tensor, is_whole: bool) -> None:
+        if nn.parameter.is_lazy(tensor) or (data := safely_readable(tensor)) is None:
+            return
+        key, data = len(self.values), data.detach()
+        self.values[entry] = _Sampled(key, tensor.requires_grad, tensor.dim() == 0)
+        self.tensors.add(id(tensor))
+        if is_whole and data.numel() <= _MOST_ELEMENTS:
+            self.samples.take_whole(key, data, to_cpu=data.is_cpu)
+        else:
+            self.samples.take([(key, data)])
+
+    def value_of(self, entry: Entry) -> object:
+        """A tensor's is its sample, which must be on the CPU by now."""
+        value = self.values.get(entry)
+        return self.samples.on_cpu.get(value.key) if type(value) is _Sampled else value
+
+
+Pass = tuple[Reading, Reading]  # from before it and after it
+
+
+def updated_twice(places: Places, forward: Pass, recompute: Pass) -> Iterator[str]:
+    for entry in recompute[1].values:
+        start, first, today, second = (each.value_of(entry) for each in (*forward, *recompute))
+        # A recompute that leaves what the forward found has taken its write back, as with a stash.
+        if first is None or today is None or first == start or second in (today, first, start):
+            continue
+        if type(second) is _Length:
+            is_update = _has_grown(start, first) == _has_grown(today, second)
+        else:
+            is_update = not _is_rounding(start, first, second)
+        if is_update and not _is_only_set(places, entry):
+            yield _name_of(places, entry)
+
+
+def stored_without_graph(places: Places, forward: Pass, recompute: Pass) -> Iterator[str]:
+    """The scalars, such as a router's loss, that have a graph only when they are recomputed."""
+    for entry, now in recompute[1].values.items():
+        then = forward[1].values.get(entry)
+        is_scalar = type(now) is _Sampled and now.is_scalar and now.has_graph
+        if is_scalar and type(then) is _Sampled and not then.has_graph:
+            yield _name_of(places, entry)
+
+
+def _has_grown(before: object, after: object) -> bool:
+    return type(after) is _Length and after > (before if type(before) is _Length else 0)
+
+
+def _is_rounding(start: object, first: object, second: object) -> bool:
+    """Whether both passes set a tensor to nearly the same, against how far the first moved it."""
+    if type(first) is not tuple or type(second) is not tuple or first[0] not in TOLERANCE:
+        return False
+    then, now = as_tensor(first), as_tensor(second)
+    before = as_tensor(start) if type(start) is tuple else then[:0]
+    step = then - before if before.shape == then.shape else then
+    if now.shape != then.shape:
+        return False
+    return bool(torch.norm(now - then) <= TOLERANCE[then.dtype] * torch.norm(step))
+
+
+def _is_only_set(places: Places, entry: Entry) -> bool:
+    """A time or a random number is new in each pass, and yet is no update."""
+    owner = places.owners.get(entry.owner, ("", None))[1]
+    forward = getattr(type(owner), "forward", None)
+    return entry.attribute in _assigned_before_use(getattr(forward, "__code__", None))
+
+
+@functools.lru_cache(maxsize=256)
+def _assigned_before_use(code: object) -> set[object]:
+    first_use: dict[object, str] = {}
+    for step in () if code is None else dis.get_instructions(code):  # type: ignore[arg-type]
+        if "ATTR" in step.opname or step.opname in ("LOAD_METHOD", "LOAD_CONST"):
+            first_use.setdefault(step.argval, step.opname)
+    return {name for name, opname in first_use.items() if opname == "STORE_ATTR"}
+
+
+def _name_of(places: Places, entry: Entry) -> str:
+    if entry.owner not in places.owners:
+        return str(entry.attribute)
+    name, owner = places.owners[entry.owner]
+    if entry.attribute is not None:
+        name, owner = f"{name}.{entry.attribute}", attributes_of(owner).get(entry.attribute)
+    if entry.part is None or is_a(owner, (tuple, *COLLECTIONS)):
+        return name
+    return f"{name}.{entry.part}" if entry.extent is None else f"{name}[{entry.part!r}]"
