@@ -37,7 +37,7 @@ class Routing:
     @property
     def is_auditing(self) -> bool:
         """A program that turns the patch on itself gets it, as it would without the audit."""
-        return self.is_audited and not self.is_patched
+        return self.is_audited and (self.forced is Engine.ORIGINAL or not self.is_patched)
 
 
 routing = Routing()
@@ -45,7 +45,7 @@ routing = Routing()
 
 def engine_for(use_reentrant: bool | None) -> Engine:
     """The engine for a call that reaches us through the patch."""
-    if routing.is_auditing:
+    if routing.is_audited and not routing.is_patched:
         return Engine.ORIGINAL
     return routing.forced or (routing.reentrant if use_reentrant else Engine.HOOKS)
 

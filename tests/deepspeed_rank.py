@@ -20,6 +20,8 @@ from torch import nn
 
 import safecheckpoint
 from safecheckpoint import CheckpointWarning
+from safecheckpoint._audit import ledger
+from safecheckpoint._patch import auditing
 
 torchs = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 
@@ -236,6 +238,20 @@ def zero3_with_kept_activations():
     unrepeatable = functools.partial(program, make=lambda: WritesItsInput(8, 8))
     with pytest.warns(CheckpointWarning, match="keeps its activations"):
         assert outcome(unrepeatable, torchs) == outcome(unrepeatable, plain)
+
+
+def blamed_by_verify_and_the_audit():
+    net, other = with_norm(), mlp()
+
+    def step():
+        library.checkpoint(net, torchs(other, leaf())).sin().sum().backward()
+
+    assert safecheckpoint.verify(step).summary.startswith("DeepSpeed's checkpoint changes")
+    safecheckpoint.unpatch()
+    with auditing():
+        step()
+        findings = ledger.to_dict([])["findings"]
+    assert "BatchNorm1d.running_mean" in [finding["what"] for finding in findings]
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from torch import nn
 import safecheckpoint
 from safecheckpoint import CheckpointError, CheckpointWarning, checkpoint, is_recomputing
 from safecheckpoint._audit import ledger
-from safecheckpoint._patch import start_audit
+from safecheckpoint._patch import auditing
 
 to_device, to_cpu = second_device.pretend()
 device = getattr(torch, NAME)
@@ -397,16 +397,13 @@ def audit():
             self.last = t.detach() * 2
             return (t + self.level).sin()
 
-    start_audit()
     module = Drift()
-    for _ in range(2):
-        to_cpu(stock(module, to_device(leaf()))).sum().backward()
-    findings = ledger.to_dict([])["findings"]
-    assert [(f["what"], f["first_step"]) for f in findings] == [
-        ("Drift.level", 1),
-        ("saved tensor 0", 1),
-    ]
-    assert not ledger.to_dict([])["notes"]
+    with auditing():
+        for _ in range(2):
+            to_cpu(stock(module, to_device(leaf()))).sum().backward()
+        result = ledger.to_dict([])
+    found = [(finding["what"], finding["first_step"]) for finding in result["findings"]]
+    assert found == [("Drift.level", 1), ("saved tensor 0", 1)] and not result["notes"]
 
 
 GROUPS = {

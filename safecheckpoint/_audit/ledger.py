@@ -6,8 +6,8 @@ import enum
 import os
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypedDict
 
 from torch.optim import Optimizer
@@ -58,10 +58,24 @@ class Ledger:
         self._lock = threading.RLock()  # Recomputes run on autograd's threads.
         self._found: dict[tuple[Site, Finding], dict[str, tuple[Moment, str]]] = {}
         self._notes: dict[tuple[Site, str], None] = {}
-        self._recomputes: Counter[Site] = Counter()
         self._waiting: list[tuple[Sequence[Samples], Callable[[], None]]] = []
         self._steps_of = weakref.WeakKeyDictionary[Optimizer, int]()
-        self._steps = self._backwards = 0
+        self._steps = self._backwards = self._recomputes = 0
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Start empty, and go on with the earlier findings after the block."""
+        earlier = dict(vars(self))
+        vars(self).update(vars(Ledger()))
+        try:
+            yield
+        finally:
+            vars(self).update(earlier)
+
+    def sites_at_fault(self) -> list[Site]:
+        self.judge_waiting()
+        with self._lock:
+            return list(dict.fromkeys(site for site, _ in self._found))
 
     def now(self) -> Moment:
         return Moment(self._steps + 1, self._backwards + 1)
@@ -78,12 +92,10 @@ class Ledger:
             self._backwards += 1
         self.judge_waiting()
 
-    def count_recompute(
-        self, site: Site, samples: Sequence[Samples], judge: Callable[[], None]
-    ) -> None:
+    def count_recompute(self, samples: Sequence[Samples], judge: Callable[[], None]) -> None:
         """Samples on an accelerator wait for the backward's end, so that the CPU waits once."""
         with self._lock:
-            self._recomputes[site] += 1
+            self._recomputes += 1
             self._waiting.append((samples, judge))
         if not any(each.batches for each in samples):
             self.judge_waiting()
@@ -125,7 +137,7 @@ class Ledger:
             ]
             notes = [f"{_place(*site)} {text}." for site, text in self._notes]
         notes += [_not_audited(row) for row in rows if row["reason"] != AUDITED]
-        return AuditData(recomputes=self._recomputes.total(), findings=findings, notes=notes)
+        return AuditData(recomputes=self._recomputes, findings=findings, notes=notes)
 
 
 ledger = Ledger()

@@ -112,7 +112,7 @@ class Passes:
             both = self._forward, running
             needed = [s for p in both for s in (p.samples, p.before.samples, p.after.samples)]
             judge = functools.partial(self._judge, places, *both, ledger.now())
-            ledger.count_recompute(self.site, needed, judge)
+            ledger.count_recompute(needed, judge)
 
     def check_result(self, result: object) -> None:
         """A Function's result has no graph if no argument needs a gradient, whatever it uses."""

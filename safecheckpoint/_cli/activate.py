@@ -13,12 +13,12 @@ import os
 import secrets
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .. import _options, _report
 from .._audit import describe, ledger
-from .._patch import patch, start_audit
+from .._patch import auditing, patch
 from .._saved import budget as _budget
 from .cover import cover_by_name
 from .run import Settings, written_at
@@ -38,7 +38,9 @@ def activate(is_main: bool) -> None:
     if settings.cover:
         cover_by_name(settings.cover, is_main)
     if settings.audit:
-        start_audit()
+        until_exit = ExitStack()
+        until_exit.enter_context(auditing())
+        atexit.register(until_exit.close)  # It runs after the handler that prints the findings.
     else:
         patch()
     if settings.budget is not None or settings.peak is not None:

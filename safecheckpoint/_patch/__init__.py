@@ -6,6 +6,6 @@ the checkpoints that libraries have written themselves. ``audit`` only watches t
 """
 
 from .functions import cover
-from .switch import divert, is_patched, patch, start_audit, unpatch
+from .switch import auditing, divert, is_patched, patch, unpatch
 
-__all__ = ["cover", "divert", "is_patched", "patch", "start_audit", "unpatch"]
+__all__ = ["auditing", "cover", "divert", "is_patched", "patch", "unpatch"]

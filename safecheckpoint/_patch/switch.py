@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
+from .._audit import ledger
 from .._base.errors import CheckpointError, CheckpointWarning
 from .._route import Engine, routing
 from . import audit
@@ -93,17 +94,20 @@ def divert(engine: Engine | None) -> Iterator[None]:
             routing.forced = before
 
 
-def start_audit() -> None:
-    """Install the adapters, to show the calls to the audit, and leave the patch off."""
-    with _lock, patch():
-        assert _undo is not None
-        audit.install(_undo)
-        routing.is_audited = True
-
-
-def stop_audit() -> None:
-    routing.is_audited = False
-    unpatch()
+@contextmanager
+def auditing() -> Iterator[None]:
+    """Show the audit the calls that torch or a library runs itself. It starts with no findings."""
+    was_audited = routing.is_audited
+    try:
+        with ExitStack() as undo, ledger.afresh():
+            with _lock, patch():  # Its adapters stay when the block ends.
+                routing.is_audited = True
+                if not was_audited:
+                    audit.install(undo)
+            yield
+    finally:
+        routing.is_audited = was_audited
+        _switch_to(routing.reentrant if is_patched() else None)
 
 
 class _Patched(AbstractContextManager[None]):

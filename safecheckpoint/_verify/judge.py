@@ -8,20 +8,15 @@ still differs is repeated as well.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from . import no_verdict
-from .compare import STEPS, Comparison, compare, compare_repeat
+from .blame import SHOWN_SITES, cause_of, owners_in, site_of, suspects_of
+from .compare import Comparison, compare, compare_repeat
 from .records import LEFT_ALONE, Kind, Recording, Run, Way
 from .verification import Difference, Verification
 
-if TYPE_CHECKING:
-    from .._report import RowData
-
-_SHOWN_SITES = 4
 # A relative difference below this could be a kernel's, so it must show in more runs.
 _SLIGHT = 0.05
 _RUNS_FOR_SLIGHT = 4
@@ -60,14 +55,14 @@ def judge(subject: Subject) -> Verification:
     by_ours, by_stock = (_compare(runs[Way.PLAIN], runs[way]) for way in (Way.OURS, Way.TORCH))
     verification = _verdict(subject, ours, stock, by_ours.differences, by_stock.differences)
     notes = _notes(runs[Way.PLAIN], ours, max(by_ours.tolerated, by_stock.tolerated))
-    if doubtful := list(dict.fromkeys(by_ours.doubtful + by_stock.doubtful))[:_SHOWN_SITES]:
+    if doubtful := list(dict.fromkeys(by_ours.doubtful + by_stock.doubtful))[:SHOWN_SITES]:
         if verification.exit_code == 0:
             return no_verdict.too_noisy(noun, doubtful)
         notes.append(f"there is too much noise to judge {', '.join(doubtful)}.")
     if verification.exit_code == 0:
         untested = _never_recomputed(ours)
-        if len(untested) == len({_site(row) for row in ours.rows if row["engine"] != LEFT_ALONE}):
-            return no_verdict.never_recomputed(noun, subject.longer, untested[:_SHOWN_SITES])
+        if len(untested) == len({site_of(row) for row in ours.rows if row["engine"] != LEFT_ALONE}):
+            return no_verdict.never_recomputed(noun, subject.longer, untested[:SHOWN_SITES])
         if (problem := no_verdict.never_finite(noun, plain)) is not None:
             return problem
         notes += [
@@ -116,27 +111,31 @@ def _verdict(
     refused = ours.error is not None and "CheckpointError" in ours.error and bool(by_stock)
     if by_ours or (ours.error is not None and not refused):
         return _our_fault(subject, ours, by_ours, stock.error is not None or bool(by_stock))
+    owner = owners_in(stock, are_blamed=stock.error is not None or bool(by_stock))
+    owner = owner[0].upper() + owner[1:] if owner.startswith(("the ", "each ")) else owner
     if stock.error is not None:
-        summary = "torch's checkpoint fails here. safecheckpoint gives the plain result."
-        cause = _cause(ours, [])
-        return Verification(1, summary, [], _suspects(ours), cause, subject.cure, stock.error)
+        summary = f"{owner} fails here. safecheckpoint gives the plain result."
+        cause = cause_of(ours, [], stock)
+        return Verification(1, summary, [], suspects_of(ours), cause, subject.cure, stock.error)
     if not by_stock:
         steps = max(sum(o.is_step for o in r.observations) for r in ours.recordings.values())
         extent = f" over {steps} steps" if steps > 1 else ""
         return Verification(
             0,
-            f"torch's checkpoint gives the plain result here. Gradients, parameters, buffers, "
+            f"{owner} gives the plain result here. Gradients, parameters, buffers, "
             f"attributes and random streams agree{extent}.",
-            call_sites=_suspects(ours),
+            call_sites=suspects_of(ours),
         )
-    summary, advice = "torch's checkpoint changes the result. ", subject.cure
+    summary, advice = f"{owner} changes the result. ", subject.cure
     if refused:
         summary += "safecheckpoint stops with the error below."
         advice = "follow the advice in that error."
     else:
         summary += "safecheckpoint gives the plain result."
-    sites = _suspects(ours if ours.rows else stock)
-    return Verification(1, summary, by_stock, sites, _cause(ours, by_stock), advice, ours.error)
+    sites = suspects_of(ours if ours.rows and not stock.at_fault else stock)
+    return Verification(
+        1, summary, by_stock, sites, cause_of(ours, by_stock, stock), advice, ours.error
+    )
 
 
 def _our_fault(
@@ -149,7 +148,7 @@ def _our_fault(
         3,
         f"safecheckpoint {problem}. torch's checkpoint {stock}.",
         differences,
-        _suspects(ours),
+        suspects_of(ours),
         advice="please send a bug report to safecheckpoint's maintainers, with all of this output "
         f"and, if you can share it, the {subject.noun} or its checkpointed function.",
         error=ours.error,
@@ -202,62 +201,11 @@ def _merged(parts: list[Comparison]) -> Comparison:
 # ---------------------------------------------------------------- explaining
 
 
-def _suspects(run: Run) -> list[str]:
-    """The call sites at which we had to step in, or else all of them."""
-    rows = [row for row in run.rows if row["rewound"] or row["kept_because"]] or run.rows
-    return list(dict.fromkeys(map(_site, rows)))[:_SHOWN_SITES]
-
-
 def _never_recomputed(run: Run) -> list[str]:
     """The call sites whose activations were released, and that no process asked for again."""
-    released = dict.fromkeys(_site(row) for row in run.rows if row["released_bytes"])
-    recomputed = {_site(row) for row in run.rows if row["recomputed"]}
+    released = dict.fromkeys(site_of(row) for row in run.rows if row["released_bytes"])
+    recomputed = {site_of(row) for row in run.rows if row["recomputed"]}
     return [site for site in released if site not in recomputed]
-
-
-def _site(row: RowData) -> str:
-    file = row["file"].removeprefix(os.path.join(os.getcwd(), ""))
-    return f"{row['name']} at {file}:{row['line']}"
-
-
-def _cause(ours: Run, differences: list[Difference]) -> str | None:
-    """Explain torch's differences by their kinds, and by what we did to avoid them."""
-    if differences and all(difference.name == STEPS for difference in differences):
-        return "the program may have caught an error from torch's checkpoint, and ended early."
-    kinds = {difference.kind for difference in differences if not difference.missing}
-    rewound = list(dict.fromkeys(name for row in ours.rows for name in row["rewound"]))
-    kept = [reason for row in ours.rows for reason in row["kept_because"]]
-    causes = []
-    if any(difference.missing for difference in differences):
-        causes.append(
-            "with use_reentrant=True, torch's checkpoint passes no gradient back unless one of "
-            "its tensor arguments requires grad and it returns its results as plain tensors"
-        )
-    if Kind.BUFFER.value in kinds:
-        causes.append(
-            "torch's checkpoint runs the forward again in the backward, which updates these "
-            "buffers a second time"
-        )
-    if Kind.ATTRIBUTE.value in kinds:
-        causes.append("torch's recompute writes these attributes a second time")
-    if Kind.STREAM.value in kinds:
-        causes.append(
-            "torch's checkpoint does not rewind this random stream, so its recompute draws other "
-            "numbers than the forward did"
-        )
-    if not causes and rewound:
-        causes.append(
-            "torch's checkpoint recomputes from state that has changed since the forward "
-            f"({', '.join(rewound[:_SHOWN_SITES])})"
-        )
-    if not causes and kept:
-        causes.append(f"the function cannot be run a second time, because {kept[0]}")
-    if not causes and differences:
-        causes.append(
-            "not known. torch's recompute may not repeat the forward, or use_reentrant=True may "
-            "lose a part of a gradient, as it does if no tensor argument requires grad"
-        )
-    return "; and ".join(causes) + "." if causes else None
 
 
 def _notes(plains: list[Run], ours: Run, tolerated: float) -> list[str]:
@@ -274,6 +222,9 @@ def _notes(plains: list[Run], ours: Run, tolerated: float) -> list[str]:
         )
     if unreadable := sum(recording.unreadable for recording in plain.recordings.values()):
         notes.append(f"{unreadable} tensors had no values that could be read, and were left out.")
-    left = {(row["engine"], row["reason"]) for row in ours.rows if row["reason"]}
-    notes += [f"safecheckpoint left some calls to {who}: {why}." for who, why in sorted(left)]
-    return notes
+    for row in (row for row in ours.rows if row["reason"]):
+        if row["engine"] == LEFT_ALONE:
+            notes.append(f"{site_of(row)} could not be checked: {row['reason']}.")
+        else:
+            notes.append(f"safecheckpoint left some calls to {row['engine']}: {row['reason']}.")
+    return list(dict.fromkeys(notes))

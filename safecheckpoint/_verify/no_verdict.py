@@ -24,7 +24,7 @@ def plain_failed(noun: str, error: str) -> Verification:
             f"No verdict: with checkpointing off, the {noun} seems not to fit in memory.",
             cause="that run keeps every activation, which is what checkpointing saves you from.",
             advice="verify with a smaller batch or a shorter sequence. The faults do not depend on "
-            "the size.",
+            "the size. Or audit the real run, with: safecheckpoint run --audit PROGRAM",
             error=error,
         )
     summary = f"No verdict: the {noun} failed, with checkpointing off."

@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import __version__
-from .._patch import divert
+from .._audit import ledger
+from .._patch import auditing, divert
 from .._patch.edits import assign
 from .._report import Report
 from .._route import Engine
@@ -44,13 +45,17 @@ class Recorder:
         self._observer, self._on_observed = observer, on_observed
         self._report = Report()
         self._backwards = 0  # since the last step
-        self._stepped_in_backward = False
+        self._stepped_in_backward = self._is_audited = False
         self._in_backward: set[int] = set()  # the threads, since backward() passes both wrappers
 
     @contextmanager
     def watching(self, way: Way) -> Iterator[None]:
         """Record what the process does inside the block."""
         with divert(_ENGINES[way]), self._report, deterministic_kernels(), ExitStack() as undo:
+            if way is Way.TORCH:  # The audit tells which call is at fault, and so whose checkpoint.
+                undo.enter_context(auditing())
+                self._is_audited = True
+                undo.callback(setattr, self, "_is_audited", False)
             # Copies and unpickled objects are made without __init__.
             for owner in (nn.Module, Optimizer):
                 for method in ("__init__", "__setstate__"):
@@ -132,6 +137,10 @@ class Recorder:
         recording = self.recording
         recording.observations.append(Observation(moment, is_step, self._observer.read(results)))
         recording.rows, recording.unreadable = self._report.rows, self._observer.unreadable
+        sites = ledger.sites_at_fault() if self._is_audited else []
+        recording.at_fault = [
+            r for r in recording.rows if (r["file"], r["line"], r["name"]) in sites
+        ]
         self._on_observed()
 
 

@@ -83,6 +83,8 @@ class Recording:
     observations: list[Observation] = field(default_factory=list)
     # Its checkpointed calls, as a report shows them.
     rows: list[RowData] = field(default_factory=list)
+    # Those of them in which the audit found a fault, if they were left to torch or a library.
+    at_fault: list[RowData] = field(default_factory=list)
     # Whether it ran any backward.
     ran_backward: bool = False
     # Whether a backward ran inside another, as it does under torch's use_reentrant=True.
@@ -110,3 +112,7 @@ class Run:
     def rows(self) -> list[RowData]:
         """The checkpointed calls of all processes."""
         return [row for recording in self.recordings.values() for row in recording.rows]
+
+    @property
+    def at_fault(self) -> list[RowData]:
+        return [row for recording in self.recordings.values() for row in recording.at_fault]

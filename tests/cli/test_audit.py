@@ -33,6 +33,7 @@ def found(audited, name, kind):
 
 def test_the_results_are_those_of_the_unpatched_run(audited):
     unpatched = python(PROGRAMS).stdout
+    assert "Traceback" not in audited[0].stderr
     assert audited[0].stdout == unpatched and len(unpatched.splitlines()) == 16
 
 

@@ -14,6 +14,7 @@ SCENARIOS = [
     "constant_outputs",
     "budget_and_grad",
     "ways_out",
+    "blamed_by_verify_and_the_audit",
     "zero3_gathers_no_more_than_with_torchs",
     "zero3_with_kept_activations",
 ]

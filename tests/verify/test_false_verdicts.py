@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from helpers import leaf, mlp
+from own_checkpoints import bare, named
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -173,3 +174,27 @@ def test_a_backward_that_calls_the_engine_directly(norm):
 
     assert verify(step).exit_code == (norm is nn.BatchNorm1d)
     assert torch.autograd.Variable._execution_engine is engine
+
+
+@pytest.mark.parametrize("function_is_right", [False, True])
+def test_the_checkpoint_that_is_at_fault_is_blamed(function_is_right):
+    """Both are in use. The Function rewinds no random stream, and torch's updates a norm twice."""
+    first = mlp(dropout=0.0 if function_is_right else 0.5)
+    second = mlp().append(nn.BatchNorm1d(8) if function_is_right else nn.Identity())
+    result = verify(
+        lambda: checkpoint(second, bare(first, leaf()), use_reentrant=False).sin().sum().backward()
+    )
+    blamed = "torch's checkpoint" if function_is_right else "The Function BareCheckpoint"
+    assert result.exit_code == 1 and result.summary.startswith(f"{blamed} changes the result")
+    (site,) = result.call_sites
+    assert ("BareCheckpoint" in site) != function_is_right
+
+
+def test_a_function_that_could_not_be_checked_is_named():
+    first, second, function = mlp(), mlp(), named("Recompute")
+    result = verify(
+        lambda: (
+            checkpoint(second, function.apply(first, leaf()), use_reentrant=False).sum().backward()
+        )
+    )
+    assert any("Recompute at" in note and "could not be checked" in note for note in result.notes)

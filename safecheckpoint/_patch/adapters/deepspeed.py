@@ -76,7 +76,7 @@ def _checkpoint_entry(
         return run_covered(library, site, function, args)
     note_original(function, "DeepSpeed")
     if routing.is_auditing:
-        return run_audited(library, site, function, args)
+        return run_audited("DeepSpeed", library, site, function, args)
     return library(function, *args)
 
 

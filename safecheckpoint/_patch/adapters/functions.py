@@ -13,6 +13,7 @@ _LEFT_ALONE = {
     "megatron": "Megatron manages both passes itself",
     "transformer_engine": "Transformer Engine manages both passes itself",
 }
+_OWNERS = {"deepspeed": "DeepSpeed", "fairscale": "fairscale"}
 
 
 def surprises() -> Iterator[str]:
@@ -21,5 +22,5 @@ def surprises() -> Iterator[str]:
 
 
 def install(undo: ExitStack) -> None:
-    functions.choices.packages = _LEFT_ALONE
+    functions.choices.packages, functions.choices.owners = _LEFT_ALONE, _OWNERS
     functions.install(undo)

@@ -140,7 +140,7 @@ def _function_entry(torchs_class: type[torch.autograd.Function]) -> _Function:
             def library(stand_in: _Function, *inputs: object) -> object:
                 return original(stand_in, preserve_rng_state, *inputs, **kwargs)
 
-            return run_audited(library, Site.of_call(function), function, inputs)
+            return run_audited("torch", library, Site.of_call(function), function, inputs)
         note_torch(function)
         return original(*args, **kwargs)
 

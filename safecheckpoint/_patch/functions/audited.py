@@ -17,10 +17,13 @@ _Function = Callable[..., object]
 
 
 def run_audited(
-    library: _Function, site: Site, function: _Function, args: Sequence[object]
+    owner: str, library: _Function, site: Site, function: _Function, args: Sequence[object]
 ) -> object:
-    """Return ``library(stand_in, *args)``, where the library calls the function in both passes."""
-    _report.note_elsewhere(site, "its own code", _report.AUDITED)
+    """Return ``library(stand_in, *args)``, where the library calls the function in both passes.
+
+    ``owner`` names that library in reports.
+    """
+    _report.note_elsewhere(site, owner, _report.AUDITED)
     passes, is_in_forward = Passes(site, function, args, {}), True
     forwards: list[object] = []  # the shapes of the inputs, for each call in the library's forward
 

@@ -44,6 +44,8 @@ class Choices:
     names: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     # Why a package's Functions are left alone, by the package's name.
     packages: Mapping[str, str] = field(default_factory=dict)
+    # How messages name the owner of a package's Functions, by the package's name.
+    owners: Mapping[str, str] = field(default_factory=dict)
 
 
 choices = Choices()
@@ -168,7 +170,8 @@ def _apply(cls: type[Function], original: _Apply, args: Any, has_keywords: bool)
         return original(*others[:position], stand_in, *others[position:])
 
     if routing.is_auditing:
-        return run_audited(library, site, function, given)
+        owner = choices.owners.get(cls.__module__.partition(".")[0], f"the Function {cls.__name__}")
+        return run_audited(owner, library, site, function, given)
     # A keyword argument may be the one that needs a gradient.
     if (others := given if has_keywords else with_a_gradient(site, function, given)) is None:
         return original(*args)
