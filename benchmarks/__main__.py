@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 
 import safecheckpoint
 
-from . import depth, fitting, workloads
+from . import depth, fitting, head, workloads
 from .measure import interleaved_times, median_ratio, tensor_memory, time_of
 
 TORCH, PLAIN, OURS = "torch", "no checkpointing", "safecheckpoint"
@@ -160,6 +160,7 @@ TABLES = {
     "first-step": first_step_table,
     "ample": ample_table,
     "budget": budget_table,
+    "head": head.table,
     "depth": lambda options: depth.table(),
 }
 

@@ -2,7 +2,8 @@
 
 Wrapping a block in another module would change its ``state_dict`` keys and its class. So each block
 stays where it is, and gets an attribute ``forward`` that checkpoints its real one. ``select`` finds
-the blocks, and ``forward`` has that attribute.
+the blocks, ``forward`` has that attribute, and ``region`` runs a block's call. The output layer
+gets such an attribute too, which defers its logits.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .forward import CheckpointedForward
-from .select import Where, select
+from .forward import CheckpointedForward, Forward, HeadForward
+from .select import Where, select, select_head
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,27 +21,33 @@ class Applied:
     """What ``apply`` returns."""
 
     names: list[str]  # of the checkpointed blocks, as in ``model.named_modules()``
-    _forwards: list[CheckpointedForward] = field(repr=False)  # one for each name
+    _forwards: list[Forward] = field(repr=False)
+    # The output layer's name, if it is deferred. A handle that 0.2.0 pickled lacks it.
+    head: str | None = field(default=None, repr=False, compare=False)
 
     def remove(self) -> None:
-        """Stop checkpointing these blocks. It can be repeated."""
+        """Stop checkpointing these blocks and deferring the head. It can be repeated."""
         for forward in self._forwards:
             forward.uninstall()
 
 
-def apply(model: nn.Module, where: Where | None = None) -> Applied:
+def apply(model: nn.Module, where: Where | None = None, head: bool | nn.Module = False) -> Applied:
     """Checkpoint blocks of ``model``, in place.
 
     The blocks keep their classes, hooks and ``state_dict`` keys. Regions are never nested: of two
     matches inside one another the outer is taken, and blocks that are checkpointed already stay.
+    A block that the program or a library checkpoints too is recomputed only once.
 
     Args:
         model: the module whose submodules are searched.
-        where: a class, a name pattern such as ``"layers.*"``, a submodule, a predicate of
-            ``(module)`` or ``(name, module)``, or a list of those. By default, the repeated blocks.
+        where: a class or its name, a name pattern such as ``"layers.*"``, a submodule, a predicate
+            of ``(module)`` or ``(name, module)``, or a list of those. By default, the repeated
+            blocks.
+        head: the output layer, or True to find it. ``cross_entropy`` of its logits then runs in
+            tiles, and never holds them all. The results are the plain ones up to rounding.
 
     Returns:
-        A handle with the blocks' ``names``, and ``remove()``.
+        A handle with the blocks' ``names``, the name of the ``head``, and ``remove()``.
 
     Example::
 
@@ -53,7 +60,16 @@ def apply(model: nn.Module, where: Where | None = None) -> Applied:
             f"apply needs an nn.Module, not a {type(model).__name__}. For a function, call "
             "checkpoint(function, *args)."
         )
-    blocks = select(model, where)
-    forwards = [CheckpointedForward.of(block) or CheckpointedForward.install(block)
-                for block in blocks.values()]  # fmt: skip
-    return Applied(list(blocks), forwards)
+    if not isinstance(head, (bool, nn.Module)):
+        raise TypeError(
+            f"head must be True, False or the output layer itself, not {head!r}. For a name, pass "
+            "model.get_submodule(name)."
+        )
+    blocks = select(model, where, has_head=head is not False)
+    head_name, forwards = None, []
+    if head is not False:
+        head_name, layer = select_head(model, head, blocks.values())
+        blocks = {name: block for name, block in blocks.items() if block not in layer.modules()}
+        forwards.append(HeadForward.install(layer))
+    forwards += [CheckpointedForward.install(block) for block in blocks.values()]
+    return Applied(list(blocks), forwards, head_name)

@@ -1,4 +1,4 @@
-"""The object that stands in for the ``forward`` of a checkpointed block.
+"""The object that stands in for the ``forward`` of a checkpointed block, or of the head.
 
 ``nn.Module.__call__`` runs the block's hooks, and between them ``self.forward``, which an attribute
 of the instance overrides. So hooks stay outside the region and run once, FSDP's among them.
@@ -12,35 +12,36 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 
 import torch
 from torch import nn
 
-from .._checkpoint import call
+from .._head import run_head
 from .._torch.replicas import REPLICATE
+from .region import checkpoint_once
 
 _Forward = Callable[..., object]
 
 
-class CheckpointedForward:
+class Forward:
     def __init__(self, block: nn.Module, hidden: _Forward | None, is_on: bool = True) -> None:
         self.block = weakref.ref(block)
         self.hidden = hidden  # a forward that another library had set on the instance before
         self.is_on = is_on
 
     @classmethod
-    def install(cls, block: nn.Module) -> CheckpointedForward:
-        return cls(block, vars(block).get("forward"))._attach()
+    def install(cls, block: nn.Module) -> Forward:
+        return cls.of(block) or cls(block, vars(block).get("forward"))._attach()
 
-    @staticmethod
-    def of(block: nn.Module) -> CheckpointedForward | None:
+    @classmethod
+    def of(cls, block: nn.Module) -> Forward | None:
         """The block's, even if another library has since wrapped ``forward`` again."""
         forward = getattr(vars(block).get(REPLICATE), "__self__", None)
-        return forward if isinstance(forward, CheckpointedForward) else None
+        return forward if isinstance(forward, cls) else None
 
-    def _attach(self) -> CheckpointedForward:
+    def _attach(self) -> Forward:
         vars(self._live_block()).update({"forward": self, REPLICATE: self.replicate})
         return self
 
@@ -57,8 +58,11 @@ class CheckpointedForward:
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self.is_on and torch.is_grad_enabled():
-            return call(self._real_forward(), args, kwargs, {})
+            return self._run(args, kwargs)
         return self._real_forward()(*args, **kwargs)
+
+    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        raise NotImplementedError
 
     def _real_forward(self) -> _Forward:
         if self.hidden is not None:
@@ -87,5 +91,17 @@ class CheckpointedForward:
         """``nn.DataParallel`` makes a shallow copy of each module for each device."""
         block = self._live_block()
         replica: nn.Module = getattr(type(block), REPLICATE)(block)
-        CheckpointedForward(replica, self.hidden)._attach()
+        type(self)(replica, self.hidden)._attach()
         return replica
+
+
+class CheckpointedForward(Forward):
+    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        return checkpoint_once(self._real_forward(), args, kwargs)
+
+
+class HeadForward(Forward):
+    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        if torch.compiler.is_compiling():
+            return self._real_forward()(*args, **kwargs)
+        return run_head(self._live_block(), self._real_forward(), args, kwargs)

@@ -17,7 +17,8 @@ from types import UnionType
 
 from torch import nn
 
-from .forward import CheckpointedForward
+from .._head import find_head
+from .forward import CheckpointedForward, HeadForward
 
 _Rule = type | str | re.Pattern[str] | Callable[..., object]
 Where = _Rule | Iterable[_Rule]
@@ -27,13 +28,34 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SHOWN_CANDIDATES = 12
 
 
-def select(model: nn.Module, where: Where | None) -> dict[str, nn.Module]:
+def select(model: nn.Module, where: Where | None, has_head: bool) -> dict[str, nn.Module]:
     """The blocks by name. None of them is inside another, or inside one that is checkpointed."""
     for test in _default_tests(model) if where is None else [_as_test(where, model)]:
         if blocks := dict(_outermost(model, test)):
             return blocks
+    if has_head and where in (None, [], ()):
+        return {}
     problem = "no repeated blocks" if where is None else f"no submodule that matches {where!r}"
     raise ValueError(f"apply found {problem} in this {type(model).__name__}. {_candidates(model)}")
+
+
+def select_head(
+    model: nn.Module, head: bool | nn.Module, blocks: Iterable[nn.Module]
+) -> tuple[str, nn.Module]:
+    """The output layer, with its name."""
+    layer = head if isinstance(head, nn.Module) else find_head(model, set(blocks))
+    name = next((name for name, module in model.named_modules() if module is layer), None)
+    if name is None or not _can_be_called(layer):
+        raise ValueError(
+            f"head must be a submodule of this {type(model).__name__} that can be called, and that "
+            f"{type(layer).__name__} is not. Pass the layer that makes the logits, or True."
+        )
+    if CheckpointedForward.of(layer):
+        raise ValueError(
+            f"The output layer {name!r} is checkpointed by an earlier apply, so its logits cannot "
+            "be deferred. Call remove() on that handle first."
+        )
+    return name, layer
 
 
 def _outermost(model: nn.Module, test: _Test) -> Iterator[tuple[str, nn.Module]]:
@@ -47,6 +69,8 @@ def _outermost(model: nn.Module, test: _Test) -> Iterator[tuple[str, nn.Module]]
 def _walk(parent: nn.Module, test: _Test, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for key, module in parent.named_children():
         name = prefix + key
+        if HeadForward.of(module):
+            continue
         if CheckpointedForward.of(module):
             if test(name, module) or any(_walk(module, test, f"{name}.")):
                 yield name, module
@@ -73,7 +97,7 @@ def _as_test(where: Where, model: nn.Module) -> _Test:
     if isinstance(where, type) and issubclass(where, nn.Module):
         return lambda _name, module: isinstance(module, where)
     if isinstance(where, str):
-        return lambda name, _module: fnmatch.fnmatchcase(name, where)
+        return lambda name, module: fnmatch.fnmatchcase(name, where) or _is_a(module, where)
     if isinstance(where, re.Pattern):
         return lambda name, _module: where.fullmatch(name)
     if isinstance(where, nn.Module):
@@ -89,9 +113,14 @@ def _as_test(where: Where, model: nn.Module) -> _Test:
     if callable(where) and not isinstance(where, type):
         return _from_predicate(where)
     raise TypeError(
-        "where must be a subclass of nn.Module, a name pattern such as 'layers.*', a submodule, "
-        f"a predicate, or a list of those, not {where!r}."
+        "where must be a subclass of nn.Module or its name, a name pattern such as 'layers.*', "
+        f"a submodule, a predicate, or a list of those, not {where!r}."
     )
+
+
+def _is_a(module: nn.Module, class_name: str) -> bool:
+    """Base classes count as they do for a class, since some wrappers make a subclass."""
+    return any(kind.__name__ == class_name for kind in type(module).__mro__)
 
 
 def _from_predicate(predicate: Callable[..., object]) -> _Test:
@@ -168,4 +197,6 @@ def _candidates(model: nn.Module) -> str:
     ]
     if len(lines) > _SHOWN_CANDIDATES:
         lines[_SHOWN_CANDIDATES:] = ["  ..."]
-    return "\n".join(["Pass a class or a name pattern as where. The candidates are:", *lines])
+    return "\n".join(
+        ["Pass a class, its name or a name pattern as where. The candidates are:", *lines]
+    )

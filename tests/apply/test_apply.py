@@ -121,6 +121,8 @@ def test_the_repeated_blocks(make, names):
     ("where", "names"),
     [
         (Block, LAYERS),
+        ("Block", LAYERS),
+        (["BatchNorm1d", "stem"], ["stem", *(f"{name}.norm" for name in LAYERS)]),
         ("layers.*", LAYERS),
         ("layers.[02].mlp", ["layers.0.mlp", "layers.2.mlp"]),
         (re.compile(r"layers\.1"), ["layers.1"]),

@@ -1,0 +1,18 @@
+"""What both generations of FSDP do to a module and to its outputs."""
+
+from __future__ import annotations
+
+import functools
+
+from torch import nn
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether the memory of its weights may be freed as soon as its forward has returned."""
+    return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
+
+
+def is_sharding_hook(hook: object) -> bool:
+    """Such a hook on a tensor only learns that the backward has come, and reads no gradient."""
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
