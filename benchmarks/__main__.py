@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 import safecheckpoint
+from safecheckpoint._patch import auditing
 
 from . import depth, fitting, head, workloads
 from .measure import interleaved_times, median_ratio, tensor_memory, time_of
@@ -148,6 +149,21 @@ def ample_table(options):
     yield "12 layers, width 256", f"{seconds * 1000:,.0f} ms", f"{ratio:.2f}"
 
 
+def audit_table(options):
+    yield "Work", "torch's checkpoint", "Unpatched", "Under the audit"
+    module, forward = workloads.wide(options.device)
+    for name in (TORCH, "torch, reentrant"):
+        step, times = make_step(module, forward, ways()[name]), {False: [], True: []}
+        for number in range(2 * options.rounds):
+            is_audited = number % 4 in (1, 2)
+            with auditing() if is_audited else contextlib.nullcontext():
+                step()  # It starts afresh each time, so its first step is left out.
+                times[is_audited].append(time_of(step, options.device))
+        seconds, ratio = statistics.median(times[False]), median_ratio(times[True], times[False])
+        kind = "non-reentrant" if name == TORCH else "reentrant"
+        yield "12 layers, width 256", kind, f"{seconds * 1000:,.0f} ms", f"{ratio:.2f}"
+
+
 def budget_table(options):
     peers = {name: way for name, way in ways().items() if name in (PLAIN, TORCH, "torch-remat")}
     return fitting.table(peers, options)
@@ -159,6 +175,7 @@ TABLES = {
     "scaling": scaling_table,
     "first-step": first_step_table,
     "ample": ample_table,
+    "audit": audit_table,
     "budget": budget_table,
     "head": head.table,
     "depth": lambda options: depth.table(),

@@ -7,15 +7,21 @@ totals are stored, so a report does not grow with the number of steps.
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
+import torch
+
+from . import _memory
 from ._base.errors import Site
 from ._base.scope import Scope
 from ._base.sizes import format_size
+from ._base.tensors import StorageKey
+from ._memory import MemoryData, Part, Usage
 
 WITHIN_BUDGET = "within the budget"
 OURS = "safecheckpoint"
@@ -62,6 +68,7 @@ class ReportData(TypedDict):
     version: int  # of this layout
     rows: list[RowData]
     peak_bytes: int | None  # None unless a budget has measured it
+    memory: MemoryData | None  # None unless there was a region
 
 
 # No slots: a report pickled by release 0.1.0 sets this record's __dict__, and finds the fields
@@ -72,6 +79,7 @@ class _Totals:
 
     calls: int = 0  # forwards
     recomputes: int = 0  # of those forwards
+    spared: int = 0  # forwards that a budget has kept to the end
     seconds: float = 0.0  # spent in recomputes, on the host
     released: int = 0  # bytes
     thinned: int = 0  # bytes
@@ -115,6 +123,13 @@ class Report:
         # The number of calls that were not ours to run, by site, engine and reason.
         self._elsewhere: dict[tuple[Site, str, str], int] = {}
         self._peak: int | None = None
+        self._usage = Usage()
+        self._memory: MemoryData | None = None  # once it has been read after the block
+
+    def __getstate__(self) -> dict[str, object]:
+        state = {**vars(self), "_memory": self._settled_memory()}
+        del state["_usage"]
+        return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A report pickled by release 0.1.0 has only ``_rows``."""
@@ -124,6 +139,7 @@ class Report:
         scope.enter(self)
         with _lock:
             _open.append(self)
+            self._memory = None
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -140,13 +156,26 @@ class Report:
 
     def to_dict(self) -> ReportData:
         """Everything in the report as plain data, as in ``json.dumps(seen.to_dict())``."""
-        return ReportData(version=_DATA_VERSION, rows=self.rows, peak_bytes=self._peak)
+        memory = copy.deepcopy(self._settled_memory())
+        return ReportData(
+            version=_DATA_VERSION, rows=self.rows, peak_bytes=self._peak, memory=memory
+        )
+
+    def _settled_memory(self) -> MemoryData | None:
+        if self._memory is not None or not self._usage.has_regions:
+            return self._memory
+        memory = measure_memory(self)
+        if self not in _open:
+            self._memory = memory
+        return memory
 
     def __str__(self) -> str:
         if not (rows := self.rows):
             return _NOTHING_HAPPENED
         lines = _table([row for row in rows if row["engine"] == OURS])
         lines += [printable(_sentence(row)) for row in rows if row["engine"] != OURS]
+        if (memory := self._settled_memory()) is not None:
+            lines += _memory.table(memory)
         if self._peak is not None:
             lines.append(f"peak memory: {format_size(self._peak)}")
         return "\n".join(lines)
@@ -164,6 +193,24 @@ def report() -> Report:
         print(seen)
     """
     return Report()
+
+
+def report_until_exit() -> Report:
+    """One that counts every call of the process."""
+    scope.default = Report()
+    scope.default._usage.is_read_late = True
+    return scope.default
+
+
+def measure_memory(report: Report) -> MemoryData:
+    with _lock:
+        return report._usage.summary()
+
+
+def count_spared(report: Report) -> int:
+    """The recomputes that a budget has saved."""
+    with _lock:
+        return sum(totals.spared for totals in report._rows.values())
 
 
 # ---------------------------------------------------------------- counting
@@ -191,6 +238,24 @@ class Row:
             self._all = [report._rows.setdefault(site, _Totals()) for report in reports]
             for totals in self._all:
                 totals.calls += 1
+            self._usages = [report._usage for report in reports]
+
+    def note_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
+        """They count for as long as this row lives, and so does what it keeps."""
+        with _lock:
+            for usage in self._usages:
+                usage.begin(self, inputs)
+
+    def note_activations(self, saved: set[StorageKey], kept: set[StorageKey]) -> None:
+        with _lock:
+            for usage in self._usages:
+                usage.note(Part.LARGEST_REGION, saved)
+                usage.hold(self, Part.KEPT_ACTIVATIONS, kept)
+
+    def count_spared(self, count: int) -> None:
+        with _lock:
+            for totals in self._all:
+                totals.spared += count
 
     def count_released(self, size: int) -> None:
         with _lock:
@@ -244,6 +309,13 @@ def note_elsewhere(site: Site, engine: str, reason: str) -> None:
 def note_left_alone(site: Site, reason: str) -> None:
     """Count a Function's recompute or nested backward that is neither rewound nor checked."""
     note_elsewhere(site, LEFT_ALONE, reason)
+
+
+def note_logits(device: torch.device, count: int) -> None:
+    """Record how many logits exist at once."""
+    with _lock:
+        for report in _listening():
+            report._usage.note_logits(device, count)
 
 
 def note_peak(size: int) -> None:

@@ -152,7 +152,8 @@ def outcome(program, ckpt):
 
 def rows(report):
     """A report's table as a list of dicts."""
-    head, *lines = [re.split(r"\s{2,}", line.strip()) for line in str(report).splitlines()]
+    table = str(report).partition("\nWhat the peak")[0]
+    head, *lines = [re.split(r"\s{2,}", line.strip()) for line in table.splitlines()]
     return [dict(zip(head, line, strict=True)) for line in lines]
 
 

@@ -27,6 +27,7 @@ LAYERS = [
     {"_saved"},
     {"_state"},
     {"_report", "_options"},
+    {"_memory"},
     {"_base"},
     {"_torch"},
 ]

@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import torch
 from helpers import leaf, rows
 from torch import nn
 
-from safecheckpoint import CheckpointWarning, Report, _report, budget, checkpoint, report
+from safecheckpoint import CheckpointWarning, Report, _report, apply, budget, checkpoint, report
 from safecheckpoint._base.errors import Site
 
 
@@ -56,7 +57,8 @@ def test_it_does_not_grow_with_the_steps():
         for _ in range(steps):
             checkpoint(net, leaf()).sum().backward()
         gc.collect()
-        return len(pickle.dumps(vars(table)))
+        usage = [len(each) for each in vars(table._usage).values() if hasattr(each, "__len__")]
+        return len(pickle.dumps(table._rows)) + sum(usage)
 
     with report() as table:
         assert abs(size_after(5) - size_after(200)) < 8
@@ -90,6 +92,7 @@ def test_the_rows_are_plain_data():
         "version": 1,
         "rows": seen.rows,
         "peak_bytes": None,
+        "memory": seen.to_dict()["memory"],
     }
     (row,) = data["rows"]
     assert (row["file"], row["engine"], row["reason"]) == (__file__, "safecheckpoint", None)
@@ -159,3 +162,39 @@ def test_a_report_pickled_by_the_first_release():
     with seen:
         checkpoint(torch.exp, leaf())
     assert len(rows(seen)) == 2
+
+
+def language_model():
+    blocks = [nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)) for _ in range(4)]
+    return nn.Sequential(nn.Embedding(7000, 32), *blocks, nn.Linear(32, 7000))
+
+
+def memory_parts(model, optimizer=None):
+    gc.collect()  # The weights of earlier tests would count too.
+    with report() as seen:
+        for tokens in torch.randint(7000, (2, 640)):
+            nn.functional.cross_entropy(model(tokens), tokens).backward()
+            if optimizer:
+                optimizer.step()
+    return seen, seen.to_dict()["memory"]["parts"]
+
+
+def test_what_the_peak_is_made_of():
+    model, inputs, region = language_model(), 640 * 32 * 4, 640 * 512 * 4
+    model[0].requires_grad_(False)
+    handle = apply(model)
+    _, before = memory_parts(model)
+    seen, parts = memory_parts(model, torch.optim.SGD(model.parameters(), momentum=0.9))
+    weights = sum(each.nbytes for each in model.parameters())
+    trained = weights - model[0].weight.nbytes
+    assert parts["optimizer_state"] - before["optimizer_state"] == trained
+    assert parts["weights"] >= weights and parts["gradients"] >= trained
+    assert (parts["region_inputs"], parts["largest_region"]) == (4 * inputs, region)
+    assert (parts["kept_activations"], parts["logits"]) == (0, 640 * 7000 * 12)
+    assert re.search(r"\n  the largest region +1\.2 MiB\n  the logits +51\.3 MiB\n", str(seen))
+    assert pickle.loads(pickle.dumps(seen)).to_dict() == seen.to_dict()
+    with budget("1GiB"):
+        assert memory_parts(model)[1]["kept_activations"] == 3 * region
+    handle.remove()
+    apply(model, head=True)
+    assert memory_parts(model)[1]["logits"] == parts["logits"] // 8

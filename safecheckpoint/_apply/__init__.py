@@ -65,7 +65,7 @@ def apply(model: nn.Module, where: Where | None = None, head: bool | nn.Module =
             f"head must be True, False or the output layer itself, not {head!r}. For a name, pass "
             "model.get_submodule(name)."
         )
-    blocks = select(model, where, has_head=head is not False)
+    blocks = select(model, where, may_be_empty=head is not False)
     head_name, forwards = None, []
     if head is not False:
         head_name, layer = select_head(model, head, blocks.values())

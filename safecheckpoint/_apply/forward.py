@@ -23,9 +23,12 @@ from .._torch.replicas import REPLICATE
 from .region import checkpoint_once
 
 _Forward = Callable[..., object]
+_GET_STATE, _PREPARE_SCRIPT = "__getstate__", "__prepare_scriptable__"
 
 
 class Forward:
+    _on_removal: Callable[[], None] | None = None  # set while it is hidden
+
     def __init__(self, block: nn.Module, hidden: _Forward | None, is_on: bool = True) -> None:
         self.block = weakref.ref(block)
         self.hidden = hidden  # a forward that another library had set on the instance before
@@ -45,12 +48,33 @@ class Forward:
         vars(self._live_block()).update({"forward": self, REPLICATE: self.replicate})
         return self
 
+    def hide(self, on_removal: Callable[[], None]) -> None:
+        """For a program that does not know of it: copies, pickles and TorchScript leave it out."""
+        self._on_removal = on_removal
+        vars(self._live_block()).update({_GET_STATE: self._state, _PREPARE_SCRIPT: self._leave})
+
+    def _state(self) -> object:
+        block = self._live_block()
+        state = getattr(type(block), _GET_STATE, vars)(block)
+        if not isinstance(state, dict):
+            return state
+        state = {k: v for k, v in state.items() if getattr(v, "__self__", v) is not self}
+        return state if self.hidden is None else {"forward": self.hidden, **state}
+
+    def _leave(self) -> object:
+        self.uninstall()
+        block = self._live_block()
+        return getattr(block, _PREPARE_SCRIPT, lambda: block)()
+
     def uninstall(self) -> None:
         # Whoever has wrapped this object still calls it, so it must also let calls through.
         self.is_on = False
         if (block := self.block()) is None or self.of(block) is not self:
             return
         del vars(block)[REPLICATE]
+        if self._on_removal is not None:
+            del vars(block)[_GET_STATE], vars(block)[_PREPARE_SCRIPT]
+            self._on_removal()
         if vars(block).get("forward") is self:
             del vars(block)["forward"]
             if self.hidden is not None:

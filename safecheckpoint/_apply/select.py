@@ -15,25 +15,27 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Set, ValuesView
 from types import UnionType
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._base.objects import is_a
 from .._head import find_head
+from .._torch.sharding import is_sharded, unwrapped
 from .forward import CheckpointedForward, HeadForward
 
 _Rule = type | str | re.Pattern[str] | Callable[..., object]
 Where = _Rule | Iterable[_Rule]
 _Test = Callable[[str, nn.Module], object]
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SHOWN_CANDIDATES = 12
 
 
-def select(model: nn.Module, where: Where | None, has_head: bool) -> dict[str, nn.Module]:
+def select(model: nn.Module, where: Where | None, may_be_empty: bool) -> dict[str, nn.Module]:
     """The blocks by name. None of them is inside another, or inside one that is checkpointed."""
     for test in _default_tests(model) if where is None else [_as_test(where, model)]:
         if blocks := dict(_outermost(model, test)):
             return blocks
-    if has_head and where in (None, [], ()):
+    if may_be_empty and where in (None, [], ()):
         return {}
     problem = "no repeated blocks" if where is None else f"no submodule that matches {where!r}"
     raise ValueError(f"apply found {problem} in this {type(model).__name__}. {_candidates(model)}")
@@ -87,7 +89,12 @@ def _is_checkpointed(_name: str, module: nn.Module) -> bool:
 
 
 def _can_be_called(module: nn.Module) -> bool:
-    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+    return "forward" in vars(module) or _forward_of(module) is not nn.Module.forward
+
+
+def _forward_of(module: nn.Module) -> object:
+    """That of its class. A scripted module's class has none to show."""
+    return getattr(type(module), "forward", nn.Module.forward)
 
 
 # ---------------------------------------------------------------- the user's rules
@@ -97,7 +104,7 @@ def _as_test(where: Where, model: nn.Module) -> _Test:
     if isinstance(where, type) and issubclass(where, nn.Module):
         return lambda _name, module: isinstance(module, where)
     if isinstance(where, str):
-        return lambda name, module: fnmatch.fnmatchcase(name, where) or _is_a(module, where)
+        return lambda name, module: fnmatch.fnmatchcase(name, where) or _is_of_class(module, where)
     if isinstance(where, re.Pattern):
         return lambda name, _module: where.fullmatch(name)
     if isinstance(where, nn.Module):
@@ -118,7 +125,7 @@ def _as_test(where: Where, model: nn.Module) -> _Test:
     )
 
 
-def _is_a(module: nn.Module, class_name: str) -> bool:
+def _is_of_class(module: nn.Module, class_name: str) -> bool:
     """Base classes count as they do for a class, since some wrappers make a subclass."""
     return any(kind.__name__ == class_name for kind in type(module).__mro__)
 
@@ -136,19 +143,20 @@ def _from_predicate(predicate: Callable[..., object]) -> _Test:
 
 def _default_tests(model: nn.Module) -> Iterator[_Test]:
     """Members of containers come first. Else an encoder and a decoder of one class would win."""
-    for parents in (_CONTAINERS, nn.Module):
+    for parents in (CONTAINERS, nn.Module):
         members = [
             child
             for parent in model.modules()
             if isinstance(parent, parents)
             for child in _children_with_repeats(parent)
         ]
-        yield _among_repeated([member for member in members if _is_block(member)])
+        yield _among_repeated([member for member in members if is_block(member)])
 
 
 def _children_with_repeats(parent: nn.Module) -> Iterable[nn.Module]:
     """``children()`` would list only once a block that a container holds several times."""
-    return parent if isinstance(parent, (nn.ModuleList, nn.Sequential)) else parent.children()
+    members = parent if isinstance(parent, (nn.ModuleList, nn.Sequential)) else parent.children()
+    return map(unwrapped, members)
 
 
 def _among_repeated(blocks: list[nn.Module]) -> _Test:
@@ -157,24 +165,30 @@ def _among_repeated(blocks: list[nn.Module]) -> _Test:
 
     def is_stage(module: nn.Module) -> bool:
         """A Sequential of repeated blocks, as in a ResNet. Its blocks make better regions."""
-        if type(module).forward is not nn.Sequential.forward:
+        if _forward_of(module) is not nn.Sequential.forward:
             return False
-        weighted = [child for child in module.children() if _has_parameters(child)]
+        weighted = [unwrapped(child) for child in module.children() if _has_parameters(child)]
         return bool(weighted) and all(id(child) in repeated for child in weighted)
 
     return lambda _name, module: id(module) in repeated and not is_stage(module)
 
 
-def _is_block(module: nn.Module) -> bool:
+def is_block(module: nn.Module) -> bool:
     """Whether a region around it could save memory. One of torch's layers saves only its input."""
-    is_one_layer = type(module).forward.__module__.startswith("torch.nn.") and not any(
-        True for _ in module.children()
-    )
-    return _can_be_called(module) and _has_parameters(module) and not is_one_layer
+    if not (_can_be_called(module) and _has_parameters(module)):
+        return False
+    is_torchs = str(getattr(_forward_of(module), "__module__", "")).startswith("torch.nn.")
+    return not is_torchs or bool(list(module.children()))
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+    return any(map(weights_of, module.modules()))
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    """Its own. FSDP may have replaced its parameters with plain tensors."""
+    views = [value for value in vars(module).values() if is_a(value, Tensor)]
+    return [*module.parameters(recurse=False), *(views if views and is_sharded(module) else [])]
 
 
 def _kind(module: nn.Module) -> tuple[str, ...]:

@@ -9,12 +9,18 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 _STATUS = Path("/proc/self/status")
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_GROUPS = Path("/proc/self/cgroup")
+# The folder and the file of a group's limit, in versions 2 and 1 of Linux's control groups.
+_GROUP_LIMITS = {
+    "": ("/sys/fs/cgroup", "memory.max"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+}
 
 
 def is_measurable(device: torch.device) -> bool:
@@ -36,11 +42,34 @@ def in_use(device: torch.device) -> int:
 
 
 def capacity(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.get_device_module(device).get_device_properties(device).total_memory
-    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+    """The most that ``in_use`` can reach, within the limits that this process has been given."""
+    if device.type == "cpu":
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min([installed, *_limits_of_groups(), *_limits_of_process()])
+    module = torch.get_device_module(device)
+    share = getattr(module, "get_per_process_memory_fraction", lambda _index: 1)(device.index)
+    return int(module.get_device_properties(device).total_memory * share)
+
+
+def _limits_of_groups() -> Iterator[int]:
+    """Those of a container or a scheduler's job. Each control group above ours has its own."""
+    lines = _GROUPS.read_text().splitlines() if _GROUPS.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers in _GROUP_LIMITS:
+            root, name = _GROUP_LIMITS[controllers]
+            for folder in (Path(group), *Path(group).parents):
+                path = Path(root, *folder.parts[1:], name)
+                if path.exists() and (limit := path.read_text().strip()).isdigit():
+                    yield int(limit)
+
+
+def _limits_of_process() -> Iterator[int]:
+    """These count memory that is only mapped too, so what they leave is added to the resident."""
+    import resource  # Windows has no such module.
+
+    for kind, counted in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield min(limit, limit - _of_process(counted) + _of_process("VmRSS"))
 
 
 def _of_process(name: str) -> int:

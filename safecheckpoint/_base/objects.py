@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+
+T = TypeVar("T")
 
 _MOST_REFERENTS = 128
 _SIZED = frozenset({list, tuple, dict, set})
@@ -22,7 +25,20 @@ else:
 # Calls a weak reference, for use with ``map``.
 dereference = weakref.ref.__call__
 
-__all__ = ["dereference", "is_a", "referents"]
+__all__ = ["dereference", "instances_of", "is_a", "referents"]
+
+
+def instances_of(*kinds: type[T]) -> list[T]:
+    """All that the collector knows, of these classes and of their subclasses."""
+    classes = list(kinds)
+    for kind in classes:
+        classes += type.__subclasses__(kind)
+    is_wanted = set(map(id, classes)).__contains__
+    # The list of all objects is made and dropped inside the last call, which runs no Python code.
+    # If another thread got to run meanwhile, it could not finish a tuple that it is building.
+    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    objects, again = itertools.tee(everything)
+    return list(itertools.compress(objects, map(is_wanted, map(id, map(type, again)))))
 
 
 def referents(value: object, leaves: tuple[type, ...]) -> list[object]:

@@ -149,6 +149,14 @@ def total_bytes(storages: Iterable[StorageKey]) -> int:
     return sum(size for _, _, size in storages)
 
 
+def by_device(storages: Iterable[StorageKey]) -> collections.Counter[torch.device]:
+    """The bytes on each device."""
+    sizes: collections.Counter[torch.device] = collections.Counter()
+    for device, _, size in storages:
+        sizes[device] += size
+    return sizes
+
+
 def is_capturing() -> bool:
     """Whether the accelerator is recording a graph, during which no value can be read."""
     module = accelerator_module()

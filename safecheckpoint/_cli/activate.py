@@ -17,9 +17,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .. import _options, _report
+from .._apply import fit
 from .._audit import describe, ledger
 from .._patch import auditing, patch
 from .._saved import budget as _budget
+from .closing import closing_lines, ran_out_of_memory
 from .cover import cover_by_name
 from .run import Settings, written_at
 from .verify import folder as _verify_folder
@@ -37,12 +39,14 @@ def activate(is_main: bool) -> None:
     settings = Settings.inherited()
     if settings.cover:
         cover_by_name(settings.cover, is_main)
+    until_exit = ExitStack()
+    atexit.register(until_exit.close)  # It runs after the handler that prints the report.
     if settings.audit:
-        until_exit = ExitStack()
         until_exit.enter_context(auditing())
-        atexit.register(until_exit.close)  # It runs after the handler that prints the findings.
     else:
         patch()
+    if settings.fit:
+        fit.install(until_exit)
     if settings.budget is not None or settings.peak is not None:
         _budget.scope.default = _budget.budget(settings.budget, peak=settings.peak)
     _options.scope.default = _options.options(
@@ -51,11 +55,11 @@ def activate(is_main: bool) -> None:
         on_keep=settings.on_keep,
         rewind=settings.rewind,
     )
-    if settings.report or settings.report_json or settings.audit:
+    if settings.report or settings.report_json or settings.audit or settings.minds_memory:
         if is_main:
             name = f"safecheckpoint-{secrets.token_hex(8)}"
             os.environ[_MARK] = os.path.join(tempfile.gettempdir(), name)
-        report = _report.scope.default = _report.report()
+        report = _report.report_until_exit()
         atexit.register(_hand_in, report, settings, is_main, os.environ.get(_MARK))
     if _verify_folder.VARIABLE in os.environ:
         from .verify.watch import watch
@@ -65,15 +69,16 @@ def activate(is_main: bool) -> None:
 
 def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: str | None) -> None:
     child_reported = False
+    has_news = bool(report.rows) or fit.has_found_a_model() or ran_out_of_memory()
     if mark is not None:
         with suppress(OSError):
             if is_main:
                 os.unlink(mark)
                 child_reported = True
-            elif report.rows:
+            elif has_news:
                 Path(mark).touch(exist_ok=False)
     has_file = is_main and not _is_file_taken(settings)
-    if not report.rows and (child_reported or not has_file):
+    if not has_news and (child_reported or not has_file):
         return
     rank = os.environ.get("RANK", "")
     who = f"rank {rank}" if rank.isdigit() else "" if has_file else f"process {os.getpid()}"
@@ -81,6 +86,8 @@ def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: st
     if settings.audit:
         data["audit"] = audit = ledger.to_dict(report.rows)
         texts.append(describe(audit))
+    if settings.minds_memory:
+        texts += closing_lines(report, settings)
     if texts:
         # One write, so that the reports of several ranks do not interleave.
         sys.stderr.write("\n".join([f"safecheckpoint, {who}:", *texts] if who else texts) + "\n")

@@ -22,7 +22,7 @@ TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch
 LEVELS = ("default", "metadata", "exact", "none")
 
 _VARIABLE = "SAFECHECKPOINT_SETTINGS"
-_FOR_OUR_ENGINE = ("budget", "peak", "check", "on_mismatch", "on_keep", "rewind")
+_FOR_OUR_ENGINE = ("fit", "budget", "peak", "check", "on_mismatch", "on_keep", "rewind")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,12 @@ class Settings:
     cover: list[str] | None = None
     # Whether to leave the program's checkpoint as it is, and only say what that does wrong.
     audit: bool = False
+    # Whether to checkpoint each model that is trained, and to defer its head.
+    fit: bool | None = None
+
+    @property
+    def minds_memory(self) -> bool:
+        return bool(self.fit or self.budget or self.peak)
 
     @classmethod
     def inherited(cls) -> Settings:
@@ -68,6 +74,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--audit",
         action="store_true",
         help="change nothing, and say at exit what the program's own checkpoint did wrong",
+    )
+    parser.add_argument(
+        "--fit",
+        action="store_const",
+        const=True,
+        help="use the least memory: checkpoint each model's blocks, and never hold all its logits",
     )
     parser.add_argument("--report", action="store_true", help="print what was done, at exit")
     parser.add_argument(

@@ -5,7 +5,8 @@ the peak whatever is checkpointed. Here the output layer returns a tensor that o
 compute them, and ``cross_entropy`` does so for a few rows at a time.
 
 ``layer`` finds and runs the output layer. ``logits`` has the tensor that it returns, ``formula``
-what that tensor knows, and ``steps`` the operators that leave it deferred. ``loss`` has the tiles.
+what that tensor knows, and ``steps`` the operators that leave it deferred. ``loss`` has the tiles,
+and ``family`` makes the real logits when something else needs them.
 """
 
 from .layer import find_head, run_head

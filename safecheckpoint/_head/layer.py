@@ -20,8 +20,9 @@ from .._torch.checkpoints import is_inside_checkpoint
 from .._torch.compiler import is_tracing, never_compiled
 from .._torch.modes import active_transform
 from .._torch.sharding import is_sharded
+from .family import Family
 from .formula import Product, autocast_dtype
-from .logits import Family, defer
+from .logits import defer
 
 # TorchScript is being taken out of torch.
 _is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)

@@ -10,6 +10,7 @@ nothing else. Each deferred tensor is then only a handle on its real one.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -20,9 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _report
-from .._base.errors import CheckpointError, Site, user_line
-from .._base.tensors import is_freed
+from .._base.errors import CheckpointError
 from .._torch.checkpoints import is_inside_checkpoint
 from .._torch.compiler import never_compiled
 from .._torch.modes import active_transform
@@ -35,6 +34,7 @@ from .._torch.wrappers import (
     without_subclasses,
     writes_an_argument,
 )
+from .family import WITHOUT_HEAD, Family
 from .formula import Formula, Product, own_graph
 from .loss import tiled_cross_entropy
 from .steps import Plan, Step, functions_named
@@ -46,58 +46,6 @@ _METADATA = functions_named(
 )
 _SEE_GRADIENT = functions_named("register_hook retain_grad")
 _BACKWARDS = {torch.autograd.grad, torch.autograd.backward}
-_WITHOUT_HEAD = "or leave out apply's head argument"
-
-
-class Family:
-    """The deferred tensors that stem from one call of the output layer."""
-
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.pending: list[weakref.ref[_State]] = []  # the oldest first
-        self.has_loss = False  # whether a tiled loss has gone around the logits
-        self.has_diverged = False  # whether the real ones got a write or a hook
-        self._versions: list[tuple[Tensor, int]] = []
-        self._columns: list[tuple[Tensor, Tensor]] = []
-
-    def note(self, engine: str, reason: str) -> None:
-        _report.note_elsewhere(self.site, engine, reason)
-
-    def watch(self, product: Product) -> None:
-        self._versions += [(each, version_of(each)) for each in product if each is not None]
-        # A fused optimizer, or one that writes through .data, moves no version.
-        weight = product.weight.detach()
-        self._columns.append((product.weight, weight[:, 0].clone()))
-
-    def require_unchanged(self, operator: str, reads_values: bool) -> None:
-        """Reading values would make the host wait for an accelerator, so the loss does not."""
-        if any(version_of(each) != then or is_freed(each) for each, then in self._versions) or any(
-            weight.dim() != 2 or (reads_values and not _are_same(weight.detach()[:, 0], column))
-            for weight, column in self._columns
-        ):
-            raise self.site.error(
-                f"{operator} needs its deferred logits, which can no longer be computed",
-                "the output layer's weights or input were changed or freed after its forward, as "
-                "by optimizer.step()",
-                f"use the logits before that, {_WITHOUT_HEAD}",
-            )
-
-    def make_real(self, operator: str, device: torch.device) -> None:
-        self.require_unchanged(operator, reads_values=True)
-        file, line = user_line()
-        self.note("the real logits", f"{operator} needed them, at {file}:{line}")
-        with own_graph(device):
-            while self.pending:
-                if (state := self.pending[0]()) is not None:
-                    state.make_real()
-                del self.pending[0]
-        self._versions, self._columns = [], []
-
-
-def _are_same(first: Tensor, second: Tensor) -> bool:
-    return first.dtype == second.dtype and torch.allclose(
-        first, second.to(first.device), rtol=0, atol=0, equal_nan=True
-    )
 
 
 @dataclass(eq=False)
@@ -153,6 +101,8 @@ class DeferredLogits(Tensor):
             state = value.deferred
             if writes_an_argument(operator) and value is args[0]:
                 raise _unseen_write(state.family)
+            if state.real is None and state.family.has_copies:
+                state.family.make_real(str(operator), state.plan.formula.rows.device)
             if state.real is not None:
                 return state.real.detach()
             state.family.require_unchanged(str(operator), reads_values=True)
@@ -170,14 +120,11 @@ def _is_deferred(value: object) -> TypeGuard[DeferredLogits]:
 
 def defer(family: Family, product: Product, leading: Sequence[int]) -> Tensor:
     """The result of one ``linear``, whose input had these leading dimensions."""
-    hidden, weight, bias = product
-    family.watch(product)
+    hidden, weight, _ = product
     rows = torch.arange(len(hidden), device=hidden.device).view(*leading)
     layout = torch.empty(*leading, len(weight), dtype=weight.dtype, device="meta")
     plan = Plan(Formula(product, lambda parts: parts[0], rows, rows.dim()), layout)
-    return _new(
-        family, plan, lambda: functional.linear(hidden.view(*leading, -1), weight, bias), ()
-    )
+    return _new(family, plan, functools.partial(family.linear, family.add(product), leading), ())
 
 
 def _new(
@@ -219,7 +166,7 @@ def _unseen_write(family: Family) -> CheckpointError:
         "the gradient of its deferred logits cannot be followed",
         "a custom autograd Function or C++ code took them, and they or the layer's weights were "
         "also changed in place or given a hook",
-        f"first make an ordinary tensor of them with logits = logits.add_(0), {_WITHOUT_HEAD}",
+        f"first make an ordinary tensor of them with logits = logits.add_(0), {WITHOUT_HEAD}",
     )
 
 
@@ -235,6 +182,8 @@ def _stay_deferred(
         return [operand.register_hook(args[1]) for operand in operands][-1]
     # A checkpoint's recompute might find the logits real, and save other tensors than its forward.
     if not torch.is_grad_enabled() or is_inside_checkpoint() or active_transform():
+        return None
+    if family.has_copies:
         return None
     if function is functional.cross_entropy:
         family.require_unchanged("cross_entropy", reads_values=False)
@@ -269,7 +218,7 @@ def _on_real_logits(
             raise state.family.site.error(
                 f"{name} asks for the gradient of its deferred logits, which is never formed",
                 "cross_entropy has already run on them in tiles",
-                f"call logits.retain_grad() before the loss, {_WITHOUT_HEAD}",
+                f"call logits.retain_grad() before the loss, {WITHOUT_HEAD}",
             )
         with without_subclasses():
             if version_of(value):  # A custom Function has marked it as dirty.

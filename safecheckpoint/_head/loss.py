@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .. import _report
 from .formula import Formula, Product, autocast_dtype, own_graph
 
 # Every tile reads the whole weight and adds to its whole gradient, so few tiles are quickest.
@@ -148,6 +149,7 @@ def _run_tiles(
 
     classes = len(products[0].weight)
     height = min(math.ceil(count / _FEWEST_TILES), math.ceil(_LARGEST_TILE / classes))
+    _report.note_logits(target.device, height * classes)
     with own_graph(target.device):
         for start in range(0, count, height):
             run(slice(start, start + height))

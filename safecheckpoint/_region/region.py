@@ -98,7 +98,7 @@ class Region:
         self.slots: list[weakref.ref[Slot]] = []  # in the order in which they were saved
         # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
         self.recomputed: dict[object, dict[int, Tensor]] = {}
-        self._tally = None if call.row is None else Tally(call.row)
+        self._tally = None if call.row is None else Tally(call.row, call.reach)
         if call.is_nested:
             self._unpacks = call.reach.unpacks()
         # The rest is needed only while the forward runs. A region inside a recompute is thrown away
@@ -360,8 +360,9 @@ class Region:
         slots = self.live_slots()
         for slot in slots:
             slot.keep()
-        if self._tally is not None and reason is not None:
-            self._tally.kept(slots, reason)
+        if self._tally is not None:
+            with unobserved():
+                self._tally.kept(slots, reason)
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 from .._base.tensors import StorageKey, storages_of, total_bytes
 from .._report import WITHIN_BUDGET, Row
 from .._saved.slot import Slot
+from .._state.reach import Reach
+from .._torch.modes import unobserved
 
 
 def activations_of(slots: Iterable[Slot]) -> set[StorageKey]:
@@ -25,30 +27,43 @@ def packed_masks_of(slots: Iterable[Slot]) -> set[StorageKey]:
 class Tally:
     """One region's part of its row. Call each method before the tensors go."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, reach: Reach) -> None:
         self._row = row
         self._released_at_save: set[StorageKey] = set()
         self._is_within_budget = False  # whether it has been counted as kept for that reason
+        self._kept: set[StorageKey] = set()
         self._thinned_bytes = 0
+        arguments = [found for found in reach.tensors.values() if found.is_argument]
+        with unobserved():
+            # Saved-tensor hooks around the call decide where the packed ones are held.
+            row.note_inputs([a.tensor for a in arguments if not (a.frozen and a.frozen.is_packed)])
 
     def released_at_save(self, slot: Slot) -> None:
         self._released_at_save |= activations_of([slot])
 
-    def kept(self, slots: Sequence[Slot], reason: str) -> None:
-        self._is_within_budget = reason == WITHIN_BUDGET
-        self._row.count_kept(total_bytes(activations_of(slots)), reason)
+    def kept(self, slots: Sequence[Slot], reason: str | None) -> None:
+        """Without a reason it has no part in the row, as when its forward ran out of memory."""
+        self._kept = activations_of(slots)
+        self._row.note_activations(self._kept, self._kept)
+        if reason is not None:
+            self._is_within_budget = reason == WITHIN_BUDGET
+            self._row.count_kept(total_bytes(self._kept), reason)
+            self._row.count_spared(self._is_within_budget)
 
     def thinned(self, dropped: Sequence[Slot]) -> None:
-        freed = total_bytes(activations_of(dropped)) - total_bytes(packed_masks_of(dropped))
-        self._thinned_bytes = freed
+        storages, masks = activations_of(dropped), packed_masks_of(dropped)
+        self._thinned_bytes = freed = total_bytes(storages) - total_bytes(masks)
+        self._row.note_activations(set(), (self._kept - storages) | masks)
         self._row.count_kept(-freed, WITHIN_BUDGET)
         self._row.count_thinned(freed)
 
     def released(self, slots: Sequence[Slot], selective: Iterable[Tensor]) -> None:
         """``selective`` is what selective checkpointing has stored, which stays."""
         storages, stored = activations_of(slots) | packed_masks_of(slots), storages_of(selective)
+        self._row.note_activations(storages | self._released_at_save, stored)
         if self._is_within_budget:
             self._row.count_kept(-total_bytes(storages), WITHIN_BUDGET)
+            self._row.count_spared(-1)
         self._row.count_thinned(-self._thinned_bytes)
         self._row.count_selective(total_bytes(stored))
         freed = total_bytes(storages - stored) + total_bytes(self._released_at_save)

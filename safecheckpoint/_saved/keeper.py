@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._base.tensors import StorageKey
+from .._base.tensors import StorageKey, by_device
 from .._report import WITHIN_BUDGET
 from .policy import Finished, Policy
 from .slot import Metadata, Slot
@@ -184,14 +184,6 @@ class Budget(Policy):
                 del self._users[key]
                 self._totals[key[0]] -= key[2]
         holder.storages = storages
-
-
-def by_device(storages: Iterable[StorageKey]) -> collections.Counter[torch.device]:
-    """The bytes on each device."""
-    sizes: collections.Counter[torch.device] = collections.Counter()
-    for device, _, size in storages:
-        sizes[device] += size
-    return sizes
 
 
 def _first_on(device: torch.device, holders: Iterable[_Holder]) -> _Holder | None:

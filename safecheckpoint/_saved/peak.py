@@ -24,8 +24,8 @@ from .. import _report
 from .._base import memory
 from .._base.errors import CheckpointWarning, Site
 from .._base.sizes import format_size
-from .._base.tensors import StorageKey
-from .keeper import Budget, by_device
+from .._base.tensors import StorageKey, by_device
+from .keeper import Budget
 from .policy import Finished
 
 # This share of the room between the first step's peak and the limit is never used.
@@ -101,6 +101,12 @@ class PeakBudget(Budget):
         self._running: dict[torch.device, tuple[_Course, _Step]] = {}
         self._has_warned = False
 
+    def peak_on(self, device: torch.device) -> int:
+        """The limit in bytes."""
+        if device in self._running:
+            return self._running[device][0].limit
+        return int(self.peak * (memory.capacity(device) if isinstance(self.peak, Fraction) else 1))
+
     def limit_on(self, device: torch.device) -> float:
         # A few bytes on another device, such as a kernel's seed on the CPU, do not count.
         if device not in self._running:
@@ -147,8 +153,7 @@ class PeakBudget(Budget):
             self._read_mark(device, course, last)
             course.learn(last, step.base, is_exact=device.type != "cpu")
         if (device, site) not in self._courses:
-            share = memory.capacity(device) if isinstance(self.peak, Fraction) else 1
-            self._courses[device, site] = _Course(int(self.peak * share))
+            self._courses[device, site] = _Course(self.peak_on(device))
         self._running[device] = self._courses[device, site], step
         return step
 
@@ -168,8 +173,8 @@ class PeakBudget(Budget):
             warnings.warn(
                 f"The peak of memory on {device} is {format_size(step.mark)} with no activations "
                 f"kept, which is over the limit of {format_size(course.limit)} in "
-                "budget(peak=...). Raise the limit, use a smaller batch, or checkpoint more of the "
-                "model, such as its head. If that peak is from before the training loop, reset it "
+                "budget(peak=...). Raise the limit, use a smaller batch, or try run --fit or "
+                "apply(model, head=True). If that peak is from before the training loop, reset it "
                 "first, as with torch.cuda.reset_peak_memory_stats().",
                 CheckpointWarning,
                 stacklevel=1,

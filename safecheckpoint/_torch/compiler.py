@@ -48,3 +48,14 @@ def never_compiled(function: F) -> F:
 
     frames.skip_code(cast(Any, uncompiled).__code__)
     return cast(F, uncompiled)
+
+
+def starts_no_graph(function: F) -> F:
+    """The same for ``function`` alone: what it calls is compiled as if it were called directly."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # torch 2.7
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function

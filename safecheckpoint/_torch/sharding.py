@@ -12,6 +12,11 @@ def is_sharded(module: nn.Module) -> bool:
     return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside a wrapper of FSDP's, which gathers weights and must not be recomputed."""
+    return vars(module).get("_modules", {}).get("_fsdp_wrapped_module", module)
+
+
 def is_sharding_hook(hook: object) -> bool:
     """Such a hook on a tensor only learns that the backward has come, and reads no gradient."""
     function = hook.func if isinstance(hook, functools.partial) else hook

@@ -137,22 +137,34 @@ def test_their_gradient_after_the_loss_is_refused(model, ask):
 @pytest.mark.parametrize(
     "update",
     [
-        lambda model: torch.optim.SGD(model.parameters()).step(),
-        lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
         lambda model: model.head.weight.data.add_(model.head.weight.grad),
         lambda model: model.head.weight.untyped_storage().resize_(0),
     ],
-    ids=["SGD", "fused", "data", "freed"],
+    ids=["data", "freed"],
 )
-def test_a_first_use_after_the_update_is_refused(model, update):
+def test_a_first_use_after_an_update_by_hand_is_refused(model, update):
     tokens, targets = batch()
     used, unused = model(tokens), model(tokens)
     flat_loss(unused, targets).backward()
     best = used.argmax(-1)
     update(model)
     assert torch.equal(used.argmax(-1), best)
-    with pytest.raises(CheckpointError, match=r"(?s)argmax needs.*optimizer\.step"):
+    with pytest.raises(CheckpointError, match=r"(?s)argmax needs.*by hand"):
         unused.argmax(-1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("use", [lambda t, _: t.softmax(-1), flat_loss, lambda t, _: (t / 2).sum()])
+def test_a_first_use_after_the_optimizers_step_has_the_old_weights(fused, use):
+    def program(model, tokens, targets):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, fused=fused)
+        logits = model(tokens)
+        flat_loss(logits, targets).backward()
+        optimizer.step()
+        optimizer.step()
+        return use(logits, targets).detach()
+
+    assert set(compare(program, lambda: Model(is_tied=True))) == {TILED, REAL}
 
 
 class DoubleInPlace(torch.autograd.Function):

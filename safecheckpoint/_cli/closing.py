@@ -1,0 +1,71 @@
+"""What ``--fit``, ``--peak`` and ``--budget`` say about memory when the program has ended."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from .. import _memory, _report
+from .._apply import fit
+from .._base.sizes import format_size
+from .._saved import budget
+from .._saved.peak import PeakBudget
+from .run import Settings
+
+# The CPU's allocator and some libraries raise a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+
+
+def ran_out_of_memory() -> bool:
+    """Whether that is what ended the program. Python keeps an uncaught error in ``last_value``."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        says_so = any(text in str(error).lower() for text in _OUT_OF_MEMORY)
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and says_so):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def closing_lines(report: _report.Report, settings: Settings) -> Iterator[str]:
+    policy, memory = budget.scope.default, _report.measure_memory(report)
+    peak, is_over = memory["peak_bytes"], False
+    spared = _report.count_spared(report)
+    recomputed = sum(row["recomputed"] for row in report.rows)
+    has_regions = any(row["engine"] == _report.OURS for row in report.rows)
+    if settings.fit and not fit.has_found_a_model():
+        yield (
+            "safecheckpoint: --fit found no model, as no nn.Module with layers and weights was "
+            "called with gradients on, outside torch.compile. Call safecheckpoint.apply(model, "
+            "head=True) or safecheckpoint.checkpoint in the program."
+        )
+    if isinstance(policy, budget.Budget):
+        flag, limit = f"--budget {settings.budget}", policy.limit
+        if isinstance(policy, PeakBudget):
+            flag, limit = f"--peak {settings.peak}", policy.peak_on(torch.device(memory["device"]))
+            is_over = peak is not None and peak > limit
+        if not has_regions:
+            yield f"safecheckpoint: warning: {flag} did nothing, as no region was ever made. " + (
+                "The compiler or a library ran the checkpointed calls: see --report."
+                if report.rows and not settings.fit
+                else "It only chooses what checkpointed calls keep."
+                + ("" if settings.fit else " Add --fit, or switch checkpointing on.")
+            )
+        needed = spared + recomputed
+        yield (
+            f"safecheckpoint: {flag} is {limit:,} bytes. "
+            + ("" if peak is None else f"The peak was {format_size(peak)}")
+            + (", which is over that. " if is_over else "" if peak is None else ". ")
+            + f"It saved {spared / max(needed, 1):.0%} of the recomputes, {spared:,} of {needed:,}."
+        )
+    if ran_out_of_memory():
+        yield "safecheckpoint: the program ran out of memory."
+    elif not is_over:
+        return
+    if not (settings.report and has_regions):  # Else the report has just shown it.
+        yield from _memory.table(memory)
+    yield f"What to try next: {_memory.advice(memory, bool(settings.fit))}."
