@@ -4,6 +4,7 @@ import collections
 import hashlib
 import random
 import time
+import types
 import warnings
 
 import torch
@@ -131,6 +132,32 @@ class Balanced(Block):
         return super().forward(x)
 
 
+class Deep(Block):
+    def __init__(self):
+        super().__init__()
+        self.stats, self.window = {"load": [0, 0]}, collections.deque([0.0] * 3, maxlen=3)
+        self.layers, self.is_ready = [types.SimpleNamespace(keys=torch.zeros(0, WIDTH))], False
+
+    def forward(self, x):
+        self.stats["load"][0] += 1
+        self.window.append(x.mean().item())
+        self.layers[0].keys = torch.cat([self.layers[0].keys, x.detach()])
+        if not self.is_ready:
+            self.mean, self.is_ready = x.detach().mean(0), True
+        else:
+            self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return super().forward(x)
+
+
+class Hooked(Block):
+    def __init__(self):
+        super().__init__()
+        self.linear.register_forward_hook(lambda *_: None)
+
+    def forward(self, x):
+        return super().forward(x), {"extra": x.square().mean()}
+
+
 def non_reentrant(block, x):
     return checkpoint(block, x, use_reentrant=False)
 
@@ -168,6 +195,8 @@ CASES = [
     (Dropping, bare),
     (Frozen, reentrant),
     (Balanced, reentrant),
+    (Deep, non_reentrant),
+    (Hooked, lambda block, x: reentrant(block, x)[0]),
     (SetAgain, non_reentrant),
     (SetAgain, reentrant),
     (Stashing, reentrant),

@@ -158,7 +158,7 @@ def trainer(is_checkpointed=False):
         num_train_epochs=1,
         optim="sgd",
         learning_rate=0.5,
-        gradient_checkpointing=is_checkpointed,
+        activation_checkpointing=is_checkpointed,
         use_cpu=True,
         report_to=[],
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypedDict
 
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base.errors import Site
 from .._base.samples import Samples, move_to_cpu
@@ -27,7 +27,7 @@ class Finding(enum.Enum):
 
     UPDATED_TWICE = "the recompute updated this a second time"
     OTHER_VALUES = "the recompute gave other values than the forward"
-    LOST_GRADIENT = "gradients were lost, as the call's result has no graph; among them that of"
+    LOST_GRADIENT = "its result has no graph, so gradients were lost unless that is meant, as for"
 
 
 class Moment(NamedTuple):
@@ -59,7 +59,7 @@ class Ledger:
         self._found: dict[tuple[Site, Finding], dict[str, tuple[Moment, str]]] = {}
         self._notes: dict[tuple[Site, str], None] = {}
         self._waiting: list[tuple[Sequence[Samples], Callable[[], None]]] = []
-        self._steps_of = weakref.WeakKeyDictionary[Optimizer, int]()
+        self._steps_of = WeakIdKeyDictionary()  # by each optimizer's first parameter
         self._steps = self._backwards = self._recomputes = 0
 
     @contextmanager
@@ -81,9 +81,12 @@ class Ledger:
         return Moment(self._steps + 1, self._backwards + 1)
 
     def count_step(self, optimizer: Optimizer) -> None:
-        """Several optimizers may share a step, as in a GAN."""
+        """Several optimizers may share a step, as in a GAN. One that is made anew counts on."""
+        key = next(
+            (each for group in optimizer.param_groups for each in group["params"]), optimizer
+        )
         with self._lock:
-            self._steps_of[optimizer] = count = self._steps_of.get(optimizer, 0) + 1
+            self._steps_of[key] = count = self._steps_of.get(key, 0) + 1
             self._steps = max(self._steps, count)
         self.judge_waiting()
 

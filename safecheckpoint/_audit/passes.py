@@ -17,6 +17,7 @@ from .._base.samples import Samples, autocast_tolerance
 from .._base.tensors import is_capturing, tensors_in
 from .._torch.compiler import never_compiled
 from .._torch.devices import accelerator_type
+from .._torch.engine import backward_retains_graph, current_backward_id
 from .._torch.modes import unobserved
 from .ledger import Finding, Moment, ledger
 from .places import Places
@@ -60,6 +61,7 @@ class Passes:
         # The passes that are running. A function that differentiates its own results is recomputed
         # inside its forward; that run is not audited, and stands here as None.
         self._running: list[_Pass | None] = []
+        self._has_graph: list[bool] = []  # for each tensor in a Function's result
         self._places: Places | None = None  # None if the call cannot be audited
         with self._reading():
             self._places = Places(function, args, kwargs)
@@ -103,7 +105,10 @@ class Passes:
         if (running := self._running.pop()) is None or (places := self._places) is None:
             return
         with self._reading():
-            is_forward, outputs = self._forward is None, enumerate(tensors_in(output))
+            is_forward, outputs = self._forward is None, list(enumerate(tensors_in(output)))
+            if len(outputs) == len(self._has_graph):
+                for number in (n for n, t in outputs if t.requires_grad and not self._has_graph[n]):
+                    self._note_no_graph(f"returns output {number}")
             running.sample([(-1 - n, t) for n, t in outputs if is_forward or t.requires_grad])
             running.end(places)
             if self._forward is None:
@@ -113,12 +118,23 @@ class Passes:
             needed = [s for p in both for s in (p.samples, p.before.samples, p.after.samples)]
             judge = functools.partial(self._judge, places, *both, ledger.now())
             ledger.count_recompute(needed, judge)
+            if current_backward_id() != -1 and not backward_retains_graph() and output is not None:
+                self._places = self._forward = None  # A Function's node outlives its backward.
+
+    def _note_no_graph(self, action: str) -> None:
+        text = f"{action} without a graph. If the loss uses it, that gradient is lost"
+        ledger.note(self.site, text)
 
     def check_result(self, result: object) -> None:
         """A Function's result has no graph if no argument needs a gradient, whatever it uses."""
         with self._reading():
-            outputs = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
-            if self._places is None or not outputs or any(t.requires_grad for t in outputs):
+            tensors = tensors_in(result)
+            self._has_graph = [tensor.requires_grad for tensor in tensors]
+            if self._places is None or not torch.is_grad_enabled():
+                return
+            if name := self._places.hooked():
+                self._note_no_graph(f"gives a forward hook of {name} its tensor")
+            if any(self._has_graph) or not any(t.is_floating_point() for t in tensors):
                 return
             if name := self._places.surely_trained():
                 ledger.add(self.site, Finding.LOST_GRADIENT, name, ledger.now())
@@ -129,8 +145,7 @@ class Passes:
             for name in updated_twice(places, *readings):
                 ledger.add(self.site, Finding.UPDATED_TWICE, name, moment)
             for name in stored_without_graph(places, *readings):
-                text = f"sets {name} without a graph. If the loss uses it, that gradient is lost"
-                ledger.note(self.site, text)
+                self._note_no_graph(f"sets {name}")
             if difference := self._first_difference(forward, recompute):
                 ledger.add(self.site, Finding.OTHER_VALUES, difference[0], moment, difference[1])
 

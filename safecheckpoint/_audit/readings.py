@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -15,14 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from .._base.objects import is_a
-from .._base.parts import COLLECTIONS, CONTAINERS, attributes_of, length_of, parts
+from .._base.parts import CONTAINERS, MAPPINGS, attributes_of, length_of, parts
 from .._base.samples import TOLERANCE, Samples, as_tensor
 from .._base.tensors import safely_readable
 from .._state import is_plain
 from .._torch.modules import MODULE_INTERNALS, buffers_of, parameters_of
 from .places import Places
 
-_MOST_ITEMS = 256  # Of a longer container, only the length is read.
+_DEPTH = 3  # below an attribute, as in cache.layers[0].keys
+_MOST_ITEMS = 512  # in one attribute. Of a container with more, only the length is read.
 _MOST_PARAMETERS = 128  # With more, the call names a whole model, and none is read.
 _MOST_ELEMENTS = 2**14  # A larger tensor is sampled.
 _NUMBERS = (int, float, complex)
@@ -30,13 +32,25 @@ _NUMBERS = (int, float, complex)
 _NO_STATE = frozenset({type(None), bool, str})
 
 
+class _Step(NamedTuple):
+    """From a container to an item, or from an object to an attribute."""
+
+    key: Hashable
+    # The container's size. Where that changes, as with a list that is popped or a weight that is
+    # gathered, the same position is another entry.
+    extent: Hashable
+    is_in_mapping: bool
+
+    def __str__(self) -> str:
+        if self.extent is None:
+            return f".{self.key}"
+        return f"[{self.key!r}]" if self.is_in_mapping else ""
+
+
 class Entry(NamedTuple):
     owner: int  # the key in ``Places.owners``, or the id of a tensor
     attribute: Hashable
-    part: Hashable = None  # for what is one level down, such as an item
-    # The size of what holds it. Where that changes, as with a list that is popped or a weight that
-    # is gathered, the same position is another entry.
-    extent: Hashable = None
+    path: tuple[_Step, ...] = ()  # to what lies inside that attribute
 
 
 class _Length(int):
@@ -46,7 +60,6 @@ class _Length(int):
 class _Sampled(NamedTuple):
     key: int  # in the reading's samples
     has_graph: bool
-    is_scalar: bool
 
 
 class Reading:
@@ -65,7 +78,9 @@ class Reading:
                 state = {**state, **buffers_of(owner)}
                 for name, weight in parameters_of(owner).items():
                     if weight is not None and not nn.parameter.is_lazy(weight):
-                        weights.append((Entry(key, name, None, weight.shape), weight))
+                        weights.append(
+                            (Entry(key, name, (_Step(None, weight.shape, False),)), weight)
+                        )
             for attribute in state.keys() - MODULE_INTERNALS:
                 self._read(key, attribute, state[attribute])
         for entry, weight in weights if len(weights) <= _MOST_PARAMETERS else ():
@@ -76,15 +91,23 @@ class Reading:
         self.samples.join()
 
     def _read(self, owner: int, attribute: Hashable, value: object) -> None:
-        if type(value) in _NO_STATE or self._read_leaf(Entry(owner, attribute), value):
-            return
-        extent = None
-        if is_a(value, (tuple, *CONTAINERS)):
-            extent = length_of(value)
-        elif not is_plain(type(value)) or is_a(value, nn.Module):
-            return
-        for part, item in list(parts(value)) if (extent or 0) <= _MOST_ITEMS else ():
-            self._read_leaf(Entry(owner, attribute, part, extent), item)
+        queue = [(Entry(owner, attribute), value)]
+        for entry, item in queue:
+            if type(item) in _NO_STATE or self._read_leaf(entry, item) or len(entry.path) == _DEPTH:
+                continue
+            is_container = is_a(item, (tuple, *CONTAINERS))
+            if not (is_container or (is_plain(type(item)) and not is_a(item, nn.Module))):
+                continue
+            length = length_of(item) if is_container else None
+            if len(queue) + (length or 0) > _MOST_ITEMS:
+                continue
+            steps = [(_Step(key, length, is_a(item, MAPPINGS)), part) for key, part in parts(item)]
+            if is_a(item, (list, deque)) and all(type(part) in _NUMBERS for _, part in steps):
+                # As one value, or a window that has slid twice would show no item changed twice.
+                whole = entry._replace(path=(*entry.path, _Step(None, length, False)))
+                self.values[whole] = [part for _, part in steps if part == part]
+            else:
+                queue += [(entry._replace(path=(*entry.path, step)), part) for step, part in steps]
 
     def _read_leaf(self, entry: Entry, value: object) -> bool:
         """Returns whether that was all that there is to read."""
@@ -107,7 +130,7 @@ class Reading:
         if nn.parameter.is_lazy(tensor) or (data := safely_readable(tensor)) is None:
             return
         key, data = len(self.values), data.detach()
-        self.values[entry] = _Sampled(key, tensor.requires_grad, tensor.dim() == 0)
+        self.values[entry] = _Sampled(key, tensor.requires_grad)
         self.tensors.add(id(tensor))
         if is_whole and data.numel() <= _MOST_ELEMENTS:
             self.samples.take_whole(key, data, to_cpu=data.is_cpu)
@@ -138,11 +161,11 @@ def updated_twice(places: Places, forward: Pass, recompute: Pass) -> Iterator[st
 
 
 def stored_without_graph(places: Places, forward: Pass, recompute: Pass) -> Iterator[str]:
-    """The scalars, such as a router's loss, that have a graph only when they are recomputed."""
+    """The tensors, such as a router's loss, that have a graph only when they are recomputed."""
     for entry, now in recompute[1].values.items():
         then = forward[1].values.get(entry)
-        is_scalar = type(now) is _Sampled and now.is_scalar and now.has_graph
-        if is_scalar and type(then) is _Sampled and not then.has_graph:
+        has_graph = type(now) is _Sampled and now.has_graph
+        if has_graph and type(then) is _Sampled and not then.has_graph:
             yield _name_of(places, entry)
 
 
@@ -171,19 +194,20 @@ def _is_only_set(places: Places, entry: Entry) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _assigned_before_use(code: object) -> set[object]:
-    first_use: dict[object, str] = {}
+    """The attributes that are never assigned after a use, in the order of the source."""
+    used: set[object] = set()
+    is_only_set: dict[object, bool] = {}
     for step in () if code is None else dis.get_instructions(code):  # type: ignore[arg-type]
-        if "ATTR" in step.opname or step.opname in ("LOAD_METHOD", "LOAD_CONST"):
-            first_use.setdefault(step.argval, step.opname)
-    return {name for name, opname in first_use.items() if opname == "STORE_ATTR"}
+        if step.opname == "STORE_ATTR":
+            is_only_set[step.argval] = step.argval not in used
+        elif "ATTR" in step.opname or step.opname in ("LOAD_METHOD", "LOAD_CONST"):
+            used.add(step.argval)
+    return {name for name, is_so in is_only_set.items() if is_so}
 
 
 def _name_of(places: Places, entry: Entry) -> str:
     if entry.owner not in places.owners:
         return str(entry.attribute)
-    name, owner = places.owners[entry.owner]
-    if entry.attribute is not None:
-        name, owner = f"{name}.{entry.attribute}", attributes_of(owner).get(entry.attribute)
-    if entry.part is None or is_a(owner, (tuple, *COLLECTIONS)):
-        return name
-    return f"{name}.{entry.part}" if entry.extent is None else f"{name}[{entry.part!r}]"
+    name = places.owners[entry.owner][0]
+    attribute = "" if entry.attribute is None else f".{entry.attribute}"
+    return "".join([name, attribute, *map(str, entry.path)])

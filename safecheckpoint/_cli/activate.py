@@ -8,11 +8,14 @@ saying that none was made, a child with something to report leaves a mark for it
 from __future__ import annotations
 
 import atexit
+import functools
 import json
+import multiprocessing.util
 import os
 import secrets
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -60,14 +63,29 @@ def activate(is_main: bool) -> None:
             name = f"safecheckpoint-{secrets.token_hex(8)}"
             os.environ[_MARK] = os.path.join(tempfile.gettempdir(), name)
         report = _report.report_until_exit()
-        atexit.register(_hand_in, report, settings, is_main, os.environ.get(_MARK))
+        hand_in = functools.partial(_hand_in, report, settings, os.environ.get(_MARK))
+        atexit.register(hand_in, is_main)
+        after_fork = functools.partial(_after_fork, hand_in, os.getpid())
+        multiprocessing.util.register_after_fork(report, after_fork)
     if _verify_folder.VARIABLE in os.environ:
         from .verify.watch import watch
 
         watch()
 
 
-def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: str | None) -> None:
+def _after_fork(hand_in: Callable[[bool], None], owner: int, report: _report.Report) -> None:
+    """A forked worker runs no exit handlers. Most only load data, and have nothing to add."""
+    inherited = report.rows
+
+    def at_its_end() -> None:
+        if report.rows != inherited:
+            hand_in(False)
+
+    if os.getpid() != owner:
+        multiprocessing.util.Finalize(None, at_its_end, exitpriority=0)
+
+
+def _hand_in(report: _report.Report, settings: Settings, mark: str | None, is_main: bool) -> None:
     child_reported = False
     has_news = bool(report.rows) or fit.has_found_a_model() or ran_out_of_memory()
     if mark is not None:
@@ -89,8 +107,11 @@ def _hand_in(report: _report.Report, settings: Settings, is_main: bool, mark: st
     if settings.minds_memory:
         texts += closing_lines(report, settings)
     if texts:
+        # The program may have sent its errors to a log, and closed that.
+        stream = sys.__stderr__ if getattr(sys.stderr, "closed", False) else sys.stderr
+        text = "\n".join([f"safecheckpoint, {who}:", *texts] if who else texts)
         # One write, so that the reports of several ranks do not interleave.
-        sys.stderr.write("\n".join([f"safecheckpoint, {who}:", *texts] if who else texts) + "\n")
+        print(f"{text}\n", end="", file=stream, flush=True)
     if settings.report_json:
         path = Path(settings.report_json)
         if who:

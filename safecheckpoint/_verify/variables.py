@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, FunctionType, ModuleType
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._base.objects import is_a
 from .._base.parts import CONTAINERS, parts
@@ -20,8 +21,9 @@ from .._state.generators import stream_of
 _DEPTH = 2  # as in trainer.weights[0]
 _MAX_ITEMS = 256  # that are looked at in one container, which could be a whole data set
 _MAX_ELEMENTS = 2**20  # of a tensor that is taken for state; a larger one is more likely data
-# The order of a set may differ between runs, so its items have no names.
-_NOT_OPENED = (Tensor, nn.Module, type, ModuleType, FunctionType, set)
+# The order of a set may differ between runs, so its items have no names. A hook's handle has a
+# number that counts all the hooks of the process, ours among them.
+_NOT_OPENED = (Tensor, nn.Module, type, ModuleType, FunctionType, set, RemovableHandle)
 
 _Test = Callable[[object], bool]
 

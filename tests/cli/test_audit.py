@@ -34,7 +34,7 @@ def found(audited, name, kind):
 def test_the_results_are_those_of_the_unpatched_run(audited):
     unpatched = python(PROGRAMS).stdout
     assert "Traceback" not in audited[0].stderr
-    assert audited[0].stdout == unpatched and len(unpatched.splitlines()) == 16
+    assert audited[0].stdout == unpatched and len(unpatched.splitlines()) == 18
 
 
 @pytest.mark.parametrize("name", ["Router", "ReentrantRouter", "Composed"])
@@ -62,8 +62,14 @@ def test_other_values_are_found(audited, name):
 
 def test_lost_gradients_are_found_and_a_stored_loss_is_noted(audited):
     assert found(audited, "Frozen", "lost_gradient") == {"Linear.weight"}
-    (note,) = audited[1]["notes"]
-    assert "sets Balanced.loss without a graph" in note
+    stored, hooked, returned = audited[1]["notes"]
+    assert "sets Balanced.loss without a graph" in stored
+    assert "a forward hook of Linear" in hooked and "returns output 1 without a graph" in returned
+
+
+def test_state_below_an_attribute_and_behind_a_flag(audited):
+    names = {"Deep.stats['load']", "Deep.window", "Deep.layers.keys", "Deep.mean"}
+    assert found(audited, "Deep", "updated_twice") == names
 
 
 def test_harmless_programs_have_no_finding(audited):
@@ -109,6 +115,21 @@ def test_each_rank_has_its_findings(write, tmp_path):
     audit("--report-json", tmp_path / "out.json", *launch, write("train.py", START, rest))
     ranks = [json.loads((tmp_path / f"out.rank{n}.json").read_text())["audit"] for n in (0, 1)]
     assert [(len(rank["findings"]), rank["recomputes"]) for rank in ranks] == [(0, 1), (3, 1)]
+
+
+@pytest.mark.slow
+def test_a_forked_worker_with_a_new_optimizer_in_each_step_and_a_closed_log(write):
+    rest = """
+        def work(_rank):
+            with open("log", "w") as sys.stderr:
+                for number in range(1, 4):
+                    step(block.train(number == 3))
+                    torch.optim.SGD(block.parameters()).step()
+        torch.multiprocessing.start_processes(work, start_method="fork")
+    """
+    program = write("train.py", START, rest)
+    text = audit(program, cwd=program.parent).stderr
+    assert "from step 3, the recompute updated this" in text and "saw no recompute" not in text
 
 
 def test_options_for_our_engine_are_refused():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import fcntl
+import functools
 import itertools
 import multiprocessing
 import os
@@ -22,7 +23,9 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 
+from ..._patch.adapters.file_writers import NATIVE_WRITERS
 from ..._patch.edits import assign
+from ..._patch.imports import when_imported
 from ..._torch.files import FILE_WRITERS
 from ..._verify.observer import Observer
 from ..._verify.recorder import Recorder
@@ -41,6 +44,8 @@ def watch() -> None:
     folder = Folder(os.environ[VARIABLE])
     for owner, name in FILE_WRITERS:
         assign(_watching, owner, name, _announcing(getattr(owner, name)))
+    for module, name in NATIVE_WRITERS:
+        when_imported(_watching, module, functools.partial(_make_announce, module, name))
     way, steps = folder.read_task()
     _seed(int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else 0)
     # A data loader's workers would each make a folder for a socket, and leave it when killed.
@@ -50,8 +55,13 @@ def watch() -> None:
     atexit.register(watcher.at_exit)
 
 
+def _make_announce(module: str, name: str) -> None:
+    if write := getattr(sys.modules[module], name, None):
+        assign(_watching, sys.modules[module], name, _announcing(write))
+
+
 def _announcing(write: Callable[..., object]) -> Callable[..., object]:
-    """Tell the journal of a file that torch is about to write, as Python's ``open`` would."""
+    """Tell the journal of a file that native code is about to write, as Python's ``open`` would."""
 
     def announced(owner: object, /, *args: object, **kwargs: object) -> object:
         if args and isinstance(args[0], (str, bytes, os.PathLike)):

@@ -44,7 +44,9 @@ class Workspace:
     @contextmanager
     def protected(self, folder: Folder) -> Iterator[None]:
         """Undo what the block's processes do to files. They must all have ended by its end."""
-        at_start = self._listing()
+        # What a native library has left in an earlier run is not the user's.
+        originals = set(map(identity_of, self._before.values()))
+        at_start = originals.intersection(map(identity_of, self._listing().values()))
         place = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._home)).resolve()
         left_alone = [*self._caches, str(folder.path.resolve())]
         (place / "log").touch()
@@ -58,7 +60,8 @@ class Workspace:
                 raise ProgramError("another verify is running in this folder. Wait for it to end")
             yield
         finally:
-            failures = restore(journal, _uncopied(at_start, journal))
+            copied = {entry.identity for entry in journal.entries().values()}
+            failures = restore(journal, at_start - copied)
             os.close(lock)
             if failures:
                 lines = [f"{_where(place, e)} ({error.strerror})" for e, error in failures.items()]
@@ -139,11 +142,6 @@ def _caches(root: str) -> list[str]:
     paths = (os.path.expanduser(os.path.expandvars(each)) for each in _CACHES)
     folders = (os.path.realpath(path) for path in paths if "$" not in path)
     return [folder for folder in folders if not is_within(root, folder)]
-
-
-def _uncopied(files: dict[str, os.stat_result], journal: Journal) -> set[str]:
-    copied = {entry.identity for entry in journal.entries().values()}
-    return set(map(identity_of, files.values())) - copied
 
 
 def _stamp(status: os.stat_result | None) -> tuple[int, int] | None:
