@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._base.memory import return_freed_blocks
 from .._base.objects import instances_of
 from .._base.tensors import tensors_in
 from .._head import find_head
@@ -87,6 +88,8 @@ def _fit(model: nn.Module) -> None:
         _install(CheckpointedForward, block)
     if head is not None:
         _install(HeadForward, head)
+    if (blocks or head is not None) and all(each.is_cpu for each in model.parameters()):
+        return_freed_blocks()
     # A lone layer, such as an embedding that the program calls itself, is not worth a line.
     if blocks or head is not None or list(model.children()):
         _say(model, blocks, head)

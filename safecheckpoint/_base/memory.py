@@ -6,7 +6,9 @@ they are the whole process's resident memory. Nothing here resets a counter: the
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from pathlib import Path
 import torch
 
 _STATUS = Path("/proc/self/status")
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 _GROUPS = Path("/proc/self/cgroup")
 # The folder and the file of a group's limit, in versions 2 and 1 of Linux's control groups.
 _GROUP_LIMITS = {
@@ -49,6 +52,15 @@ def capacity(device: torch.device) -> int:
     module = torch.get_device_module(device)
     share = getattr(module, "get_per_process_memory_fraction", lambda _index: 1)(device.index)
     return int(module.get_device_properties(device).total_memory * share)
+
+
+def return_freed_blocks() -> None:
+    """Make glibc give the memory of each large CPU tensor back to the system when that is freed.
+
+    It would keep blocks of up to 32 MiB for reuse, and the gaps can outgrow the step's tensors.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _limits_of_groups() -> Iterator[int]:

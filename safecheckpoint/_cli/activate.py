@@ -24,7 +24,7 @@ from .._apply import fit
 from .._audit import describe, ledger
 from .._patch import auditing, patch
 from .._saved import budget as _budget
-from .closing import closing_lines, ran_out_of_memory
+from .closing import closing_lines, count_weights_after_steps, ran_out_of_memory
 from .cover import cover_by_name
 from .run import Settings, written_at
 from .verify import folder as _verify_folder
@@ -63,6 +63,8 @@ def activate(is_main: bool) -> None:
             name = f"safecheckpoint-{secrets.token_hex(8)}"
             os.environ[_MARK] = os.path.join(tempfile.gettempdir(), name)
         report = _report.report_until_exit()
+        if settings.minds_memory:
+            until_exit.enter_context(count_weights_after_steps(report))
         hand_in = functools.partial(_hand_in, report, settings, os.environ.get(_MARK))
         atexit.register(hand_in, is_main)
         after_fork = functools.partial(_after_fork, hand_in, os.getpid())

@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from .. import _memory, _report
 from .._apply import fit
 from .._base.sizes import format_size
 from .._saved import budget
 from .._saved.peak import PeakBudget
+from .._torch.compiler import never_compiled
 from .run import Settings
 
 # The CPU's allocator and some libraries raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+_NO_MODEL = (
+    "safecheckpoint: --fit found no model, as no nn.Module with layers and weights was called with "
+    "gradients on, outside torch.compile. Call safecheckpoint.apply(model, head=True) or "
+    "safecheckpoint.checkpoint in the program."
+)
+
+
+def count_weights_after_steps(report: _report.Report) -> RemovableHandle:
+    """By the end the models may be gone, and without regions nothing else would count them."""
+    steps = itertools.count(1)
+
+    @never_compiled
+    def after_step(*_arguments: object) -> None:
+        if not torch.compiler.is_compiling() and next(steps).bit_count() == 1:
+            _report.measure_memory(report)
+
+    return register_optimizer_step_post_hook(after_step)
 
 
 def ran_out_of_memory() -> bool:
@@ -34,34 +55,21 @@ def ran_out_of_memory() -> bool:
 def closing_lines(report: _report.Report, settings: Settings) -> Iterator[str]:
     policy, memory = budget.scope.default, _report.measure_memory(report)
     peak, is_over = memory["peak_bytes"], False
-    spared = _report.count_spared(report)
-    recomputed = sum(row["recomputed"] for row in report.rows)
     has_regions = any(row["engine"] == _report.OURS for row in report.rows)
     if settings.fit and not fit.has_found_a_model():
-        yield (
-            "safecheckpoint: --fit found no model, as no nn.Module with layers and weights was "
-            "called with gradients on, outside torch.compile. Call safecheckpoint.apply(model, "
-            "head=True) or safecheckpoint.checkpoint in the program."
-        )
+        yield _NO_MODEL
     if isinstance(policy, budget.Budget):
         flag, limit = f"--budget {settings.budget}", policy.limit
         if isinstance(policy, PeakBudget):
             flag, limit = f"--peak {settings.peak}", policy.peak_on(torch.device(memory["device"]))
             is_over = peak is not None and peak > limit
         if not has_regions:
-            yield f"safecheckpoint: warning: {flag} did nothing, as no region was ever made. " + (
-                "The compiler or a library ran the checkpointed calls: see --report."
-                if report.rows and not settings.fit
-                else "It only chooses what checkpointed calls keep."
-                + ("" if settings.fit else " Add --fit, or switch checkpointing on.")
-            )
-        needed = spared + recomputed
-        yield (
-            f"safecheckpoint: {flag} is {limit:,} bytes. "
-            + ("" if peak is None else f"The peak was {format_size(peak)}")
-            + (", which is over that. " if is_over else "" if peak is None else ". ")
-            + f"It saved {spared / max(needed, 1):.0%} of the recomputes, {spared:,} of {needed:,}."
-        )
+            why = _why_no_region(report, settings)
+            yield f"safecheckpoint: warning: {flag} did nothing, as no region was ever made. {why}"
+        sentences = [f"safecheckpoint: {flag} is {limit:,} bytes."]
+        if peak is not None:
+            sentences.append(f"The peak was {format_size(peak)}{', which is over that' * is_over}.")
+        yield " ".join([*sentences, _saved(report)])
     if ran_out_of_memory():
         yield "safecheckpoint: the program ran out of memory."
     elif not is_over:
@@ -69,3 +77,16 @@ def closing_lines(report: _report.Report, settings: Settings) -> Iterator[str]:
     if not (settings.report and has_regions):  # Else the report has just shown it.
         yield from _memory.table(memory)
     yield f"What to try next: {_memory.advice(memory, bool(settings.fit))}."
+
+
+def _why_no_region(report: _report.Report, settings: Settings) -> str:
+    if any(row["engine"] != _report.LEFT_ALONE for row in report.rows) and not settings.fit:
+        return "The compiler or a library ran the checkpointed calls: see --report."
+    only = "It only chooses what checkpointed calls keep."
+    return only if settings.fit else f"{only} Add --fit, or switch checkpointing on."
+
+
+def _saved(report: _report.Report) -> str:
+    spared = _report.count_spared(report)
+    needed = spared + sum(row["recomputed"] for row in report.rows)
+    return f"It saved {spared / max(needed, 1):.0%} of the recomputes, {spared:,} of {needed:,}."

@@ -86,8 +86,7 @@ def test_a_share_respects_the_limit_of_the_process(write):
         for _ in range(5):
             blocks(torch.randn(2048, 8)).sum().backward()
     """
-    options = {"env": {"MALLOC_MMAP_THRESHOLD_": "65536"}}
-    said = python(*RUN, "--fit", "--peak", "90%", write("train.py", LARGE, rest), **options).stderr
+    said = python(*RUN, "--fit", "--peak", "90%", write("train.py", LARGE, rest)).stderr
     assert 0 < int(re.search(r"It saved (\d+)% of the recomputes, \d+ of 200", said)[1]) < 50
 
 
@@ -103,6 +102,14 @@ def test_over_its_limit_it_says_where_the_memory_went(write, tmp_path):
     assert parts["weights"] == parts["gradients"] == WEIGHTS
     assert parts["optimizer_state"] == pytest.approx(2 * WEIGHTS, rel=0.001)
     assert sum(parts.values()) == memory["peak_bytes"]
+
+
+@pytest.mark.slow
+def test_a_peak_without_regions_is_loud(write):
+    """It used to say nothing, however far the program went over."""
+    said = python(*RUN, "--peak", "100MiB", write("train.py", LARGE, "main()")).stderr
+    assert "did nothing, as no region was ever made" in said and "next: add --fit" in said
+    assert re.search(rf"weights +{WEIGHTS / 2**20:.1f} MiB", said)
 
 
 @pytest.mark.slow
