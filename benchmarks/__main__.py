@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md and docs/fitting.md, and draw the latter's plot."""
+"""Print the tables of docs/performance.md, and draw its plot."""
 
 import argparse
 import contextlib

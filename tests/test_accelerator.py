@@ -172,3 +172,24 @@ def test_cuda_stream_crosses_to_the_guards_threads(patched):
     with torch.cuda.stream(side):
         again(None)
     assert len(seen) == 151 and all(seen)
+
+
+@on_each_device
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_deferred_head_and_the_table_of_memory(device, autocast):
+    def step(has_head):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(4000, 8), mlp(), mlp(), nn.Linear(8, 4000)).to(device)
+        tokens = torch.randint(4000, (256,), device=device)
+        if has_head:
+            safecheckpoint.apply(model, head=True)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = nn.functional.cross_entropy(model(tokens), tokens)
+        loss.backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+    with safecheckpoint.report() as seen:
+        ours, expected = step(True), step(False)
+    assert (ours - expected).norm() <= (2e-2 if autocast else 1e-5) * expected.norm()
+    memory = seen.to_dict()["memory"]
+    assert memory["device"].startswith(device) and memory["parts"]["logits"] == 32 * 4000 * 12

@@ -68,7 +68,7 @@ def test_every_python_snippet_runs():
 
 @pytest.mark.slow
 def test_the_readme_shows_what_verify_prints():
-    (block,) = blocks(ROOT / "README.md", "console")
+    block = blocks(ROOT / "README.md", "console")[0]
     command, shown = block.split("\n", 1)
     done = python("-m", *command.removeprefix("$ ").split(), cwd=ROOT, check=False, timeout=600)
     # The percentages are estimates, and depend on the release of torch.

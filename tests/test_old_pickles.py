@@ -1,11 +1,11 @@
-"""What release 0.1.0 pickled still loads. A pickle names each object by its module's path."""
+"""What earlier releases pickled still loads. A pickle names each object by its module's path."""
 
 import pickle
 from operator import attrgetter
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, leaf
+from helpers import ROOT, assert_same, leaf, plain, recomputes
 
 import safecheckpoint
 
@@ -68,3 +68,24 @@ def test_the_objects_that_public_functions_returned(model):
         safecheckpoint.checkpoint(model, leaf()).sum().backward()
     assert [row["recomputed"] for row in model.report.rows] == [1, 1]
     assert "Sequential at" in str(model.report) and model.limits.max_depth == 5
+
+
+def test_a_model_that_was_saved_after_apply():
+    """Release 0.2.0 saved two blocks of Linear and BatchNorm, and a decorated Tanh after them.
+
+    The attributes ``handle``, ``report`` and ``options`` hold what those calls returned.
+    """
+
+    def program(ckpt):
+        net = torch.load(ROOT / "tests" / "model_saved_by_0.2.0.pt", weights_only=False)
+        assert net.handle.names == ["0", "1"]
+        assert [row["recomputed"] for row in net.report.rows] == [2, 1] and str(net.report)
+        assert net.report.to_dict()["memory"] is None
+        if ckpt is plain:
+            net.handle.remove()
+            net[2] = net[2].module
+        with net.options:
+            net(leaf()).sin().sum().backward()
+        return net[:2]
+
+    assert recomputes(assert_same(program)) == 3

@@ -22,8 +22,6 @@ class Applied:
 
     names: list[str]  # of the checkpointed blocks, as in ``model.named_modules()``
     _forwards: list[Forward] = field(repr=False)
-    # The output layer's name, if it is deferred. A handle that 0.2.0 pickled lacks it.
-    head: str | None = field(default=None, repr=False, compare=False)
 
     def remove(self) -> None:
         """Stop checkpointing these blocks and deferring the head. It can be repeated."""
@@ -47,7 +45,7 @@ def apply(model: nn.Module, where: Where | None = None, head: bool | nn.Module =
             tiles, and never holds them all. The results are the plain ones up to rounding.
 
     Returns:
-        A handle with the blocks' ``names``, the name of the ``head``, and ``remove()``.
+        A handle with the blocks' ``names``, and ``remove()``.
 
     Example::
 
@@ -66,10 +64,10 @@ def apply(model: nn.Module, where: Where | None = None, head: bool | nn.Module =
             "model.get_submodule(name)."
         )
     blocks = select(model, where, may_be_empty=head is not False)
-    head_name, forwards = None, []
+    forwards = []
     if head is not False:
-        head_name, layer = select_head(model, head, blocks.values())
+        layer = select_head(model, head, blocks.values())
         blocks = {name: block for name, block in blocks.items() if block not in layer.modules()}
         forwards.append(HeadForward.install(layer))
     forwards += [CheckpointedForward.install(block) for block in blocks.values()]
-    return Applied(list(blocks), forwards, head_name)
+    return Applied(list(blocks), forwards)

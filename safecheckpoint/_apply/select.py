@@ -43,8 +43,7 @@ def select(model: nn.Module, where: Where | None, may_be_empty: bool) -> dict[st
 
 def select_head(
     model: nn.Module, head: bool | nn.Module, blocks: Iterable[nn.Module]
-) -> tuple[str, nn.Module]:
-    """The output layer, with its name."""
+) -> nn.Module:
     layer = head if isinstance(head, nn.Module) else find_head(model, set(blocks))
     name = next((name for name, module in model.named_modules() if module is layer), None)
     if name is None or not _can_be_called(layer):
@@ -57,7 +56,7 @@ def select_head(
             f"The output layer {name!r} is checkpointed by an earlier apply, so its logits cannot "
             "be deferred. Call remove() on that handle first."
         )
-    return name, layer
+    return layer
 
 
 def _outermost(model: nn.Module, test: _Test) -> Iterator[tuple[str, nn.Module]]:

@@ -10,7 +10,7 @@ CHUNK_ROWS = 4
 CHUNK_BYTES = CHUNK_ROWS * WIDTH * 4
 
 # Each table maps a choice to its weight. The sizes lie on both sides of the limits in
-# docs/guarantees.md. They are written out, so that a seed keeps its program when a limit moves.
+# docs/how-it-works.md. They are written out, so that a seed keeps its program when a limit moves.
 BYTES = {
     2 * CHUNK_BYTES: 100,
     64 * KIB: 40,

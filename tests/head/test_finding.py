@@ -7,15 +7,22 @@ from helpers import mlp
 from torch import nn
 
 from safecheckpoint import apply, report
+from safecheckpoint._apply.forward import HeadForward
+
+
+def heads(model):
+    return [name for name, module in model.named_modules() if HeadForward.of(module)]
 
 
 def test_the_widest_layer_outside_the_blocks():
     model = Model()
     model.layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 99), nn.Linear(99, 8)) for _ in "ab"))
     model.value = nn.Linear(8, 9)
-    handle = apply(model, head=True)
-    assert (handle.names, handle.head) == (["layers.0", "layers.1"], "head")
-    assert apply(model, head=model.value).head == "value" and apply(model).head is None
+    assert apply(model).names == ["layers.0", "layers.1"] and heads(model) == []
+    apply(model, head=True)
+    assert heads(model) == ["head"]
+    apply(model, head=model.value)
+    assert heads(model) == ["head", "value"]
 
 
 def test_the_head_is_never_a_block_and_needs_none():
@@ -23,7 +30,8 @@ def test_the_head_is_never_a_block_and_needs_none():
     assert "head" not in apply(model, nn.Linear, head=True).names
     assert "head" not in apply(model, nn.Linear).names
     assert apply(Model(), [], head=True).names == []
-    assert apply(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 99)), head=True).head == "1"
+    apply(flat := nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 99)), head=True)
+    assert heads(flat) == ["1"]
 
 
 @pytest.mark.parametrize(
