@@ -27,7 +27,7 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, h):
-        return functional.rms_norm(h, (WIDTH,), self.weight)
+        return functional.rms_norm(h, [h.shape[-1]], self.weight)
 
 
 class Block(nn.Module):
@@ -83,7 +83,12 @@ def by_hand():
     assert b"safecheckpoint" not in whole.getvalue()
     assert vars(copy.deepcopy(model).head).keys() == vars(nn.Linear(1, 1)).keys()
     if hasattr(torch.jit, "script"):
-        assert torch.jit.script(model.head)(torch.ones(WIDTH)).shape == (WORDS,)
+        scripted = torch.jit.script(nn.Sequential(model.head, nn.Tanh()))
+        assert scripted(torch.ones(WIDTH)).shape == (WORDS,)
+        parts = [torch.jit.script(Norm()) for _ in range(2)]
+        mixed = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), part) for part in parts))
+        for _ in range(STEPS):
+            mixed(torch.ones(4, WIDTH)).sum().backward()
     return train(model)
 
 
@@ -130,7 +135,11 @@ def lightning():
             self.model = Language()
 
         def training_step(self, tokens):
-            return loss_of(self.model(tokens), tokens)
+            logits = self.model(tokens)
+            return {"loss": loss_of(logits, tokens), "logits": logits}
+
+        def on_train_batch_end(self, outputs, *_):
+            self.mean = outputs["logits"].detach().mean()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.5)
@@ -138,7 +147,7 @@ def lightning():
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     loader = torch.utils.data.DataLoader(torch.randint(WORDS, (4 * STEPS, 8)), batch_size=4)
     pl.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(task := Task(), loader)
-    return task.state_dict()
+    return {**task.state_dict(), "mean": task.mean}
 
 
 def trainer(is_checkpointed=False):

@@ -7,6 +7,7 @@ import pickle
 import random
 import re
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -198,3 +199,13 @@ def test_what_the_peak_is_made_of():
     handle.remove()
     apply(model, head=True)
     assert memory_parts(model)[1]["logits"] == parts["logits"] // 8
+
+
+def test_counting_the_weights_keeps_nothing_alive(no_gc):
+    """The list of all objects used to end up in a cycle."""
+    with report() as seen:
+        checkpoint(torch.exp, x := leaf()).sum().backward()
+    assert seen.to_dict()["memory"]
+    reference = weakref.ref(x)
+    del x
+    assert reference() is None

@@ -10,7 +10,7 @@ import collections
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 import torch
@@ -26,8 +26,11 @@ from .._report import printable
 from .._torch.compiler import is_tracing, never_compiled, starts_no_graph
 from .._torch.engine import current_backward_id
 from .._torch.modes import unobserved
+from .._torch.modules import has_users_forward_hook, is_scripted
 from .forward import CheckpointedForward, Forward, HeadForward
 from .select import CONTAINERS, is_block, select, weights_of
+
+_DEFERS = "defers the logits of"
 
 _met = WeakIdKeyDictionary()  # the modules that have been looked at
 _said: set[str] = set()
@@ -45,6 +48,10 @@ def install(undo: ExitStack) -> None:
         return call(self, *args, **kwargs)
 
     edits.assign(undo, nn.Module, "__call__", fit_and_call)
+
+
+def has_found_a_head() -> bool:
+    return any(_DEFERS in line for line in _said)
 
 
 def has_found_a_model() -> bool:
@@ -96,7 +103,12 @@ def _fit(model: nn.Module) -> None:
 
 
 def _blocks_of(model: nn.Module) -> dict[str, nn.Module]:
-    return select(model, None, may_be_empty=True)
+    """TorchScript saves other tensors once it has been optimised, and so cannot be recomputed."""
+    return {
+        name: block
+        for name, block in select(model, None, may_be_empty=True).items()
+        if not any(is_scripted(part) for part in block.modules())
+    }
 
 
 def _head_of(model: nn.Module, blocks: dict[str, nn.Module]) -> nn.Module | None:
@@ -125,10 +137,17 @@ def _say(model: nn.Module, blocks: dict[str, nn.Module], head: nn.Module | None)
         done.append("finds no logits to defer")
     else:
         name = next(name for name, part in model.named_modules() if part is head)
-        done.append(f"defers the logits of {name or 'it'}")
+        done.append(f"{_DEFERS} {name or 'it'}")
     line = f"safecheckpoint: in {type(model).__name__}, --fit {' and '.join(done)}."
     if not blocks and head is None:
         line += " Name its parts with safecheckpoint.apply(model, where=...)."
+    if _has_inner_hooks(blocks.values()):
+        line += " Forward hooks inside those blocks will run again in the backward."
     if line not in _said:  # A program may copy its model in every step.
         _said.add(line)
         sys.stderr.write(printable(line) + "\n")
+
+
+def _has_inner_hooks(blocks: Iterable[nn.Module]) -> bool:
+    inner = (part for block in blocks for child in block.children() for part in child.modules())
+    return any(map(has_users_forward_hook, inner))

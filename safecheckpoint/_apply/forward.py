@@ -58,7 +58,7 @@ class Forward:
         state = getattr(type(block), _GET_STATE, vars)(block)
         if not isinstance(state, dict):
             return state
-        state = {k: v for k, v in state.items() if getattr(v, "__self__", v) is not self}
+        state = {k: v for k, v in state.items() if not self._owns(v)}
         return state if self.hidden is None else {"forward": self.hidden, **state}
 
     def _leave(self) -> object:
@@ -71,14 +71,16 @@ class Forward:
         self.is_on = False
         if (block := self.block()) is None or self.of(block) is not self:
             return
-        del vars(block)[REPLICATE]
+        was_outermost = vars(block).get("forward") is self
+        for name in [name for name, value in vars(block).items() if self._owns(value)]:
+            del vars(block)[name]
+        if was_outermost and self.hidden is not None:
+            vars(block)["forward"] = self.hidden
         if self._on_removal is not None:
-            del vars(block)[_GET_STATE], vars(block)[_PREPARE_SCRIPT]
             self._on_removal()
-        if vars(block).get("forward") is self:
-            del vars(block)["forward"]
-            if self.hidden is not None:
-                vars(block)["forward"] = self.hidden
+
+    def _owns(self, value: object) -> bool:
+        return value is self or (type(value) is MethodType and value.__self__ is self)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self.is_on and torch.is_grad_enabled():

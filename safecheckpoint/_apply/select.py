@@ -41,9 +41,7 @@ def select(model: nn.Module, where: Where | None, may_be_empty: bool) -> dict[st
     raise ValueError(f"apply found {problem} in this {type(model).__name__}. {_candidates(model)}")
 
 
-def select_head(
-    model: nn.Module, head: bool | nn.Module, blocks: Iterable[nn.Module]
-) -> nn.Module:
+def select_head(model: nn.Module, head: bool | nn.Module, blocks: Iterable[nn.Module]) -> nn.Module:
     layer = head if isinstance(head, nn.Module) else find_head(model, set(blocks))
     name = next((name for name, module in model.named_modules() if module is layer), None)
     if name is None or not _can_be_called(layer):

@@ -16,7 +16,7 @@ from torch import nn
 from .._base.objects import is_a
 from .._base.parts import CONTAINERS
 from .._state import Names, Searcher, is_plain
-from .._torch.modules import children_of, forward_hooks, parameters_of
+from .._torch.modules import children_of, has_users_forward_hook, parameters_of
 
 _OBJECTS_DEEP = 2  # as in trainer.model
 _CALLS = frozenset({"forward", "__call__"})
@@ -69,12 +69,9 @@ class Places:
                 yield from member.modules()
 
     def hooked(self) -> str | None:
-        """Name a module with a forward hook that is not torch's own, and may collect features."""
-        for module in self._modules():
-            owners = [getattr(hook, "__module__", "") for hook in forward_hooks(module).values()]
-            if not all(str(owner).startswith("torch.") for owner in owners):
-                return type(module).__name__
-        return None
+        """Name a module whose forward hook may collect features."""
+        hooked = filter(has_users_forward_hook, self._modules())
+        return next((type(module).__name__ for module in hooked), None)
 
     def surely_trained(self) -> str | None:
         """Name something that needs a gradient, and that the call can be taken to use."""

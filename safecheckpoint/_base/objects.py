@@ -34,11 +34,13 @@ def instances_of(*kinds: type[T]) -> list[T]:
     for kind in classes:
         classes += type.__subclasses__(kind)
     is_wanted = set(map(id, classes)).__contains__
-    # The list of all objects is made and dropped inside the last call, which runs no Python code.
-    # If another thread got to run meanwhile, it could not finish a tuple that it is building.
-    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    objects, again = itertools.tee(everything)
-    return list(itertools.compress(objects, map(is_wanted, map(id, map(type, again)))))
+    # The list of all objects is filled, searched and emptied inside the last call, which runs no
+    # Python code. If another thread ran meanwhile, it could not finish a tuple that it is building.
+    everything: list[T] = []
+    fill = map(everything.extend, itertools.starmap(gc.get_objects, [()]))
+    search = itertools.compress(everything, map(is_wanted, map(id, map(type, everything))))
+    empty = itertools.starmap(everything.clear, [()])
+    return list(itertools.chain(filter(None, fill), search, filter(None, empty)))
 
 
 def referents(value: object, leaves: tuple[type, ...]) -> list[object]:

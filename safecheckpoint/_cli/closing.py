@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import _memory, _report
 from .._apply import fit
 from .._base.sizes import format_size
+from .._head import REAL, TILED
 from .._saved import budget
 from .._saved.peak import PeakBudget
 from .._torch.compiler import never_compiled
@@ -58,6 +59,8 @@ def closing_lines(report: _report.Report, settings: Settings) -> Iterator[str]:
     has_regions = any(row["engine"] == _report.OURS for row in report.rows)
     if settings.fit and not fit.has_found_a_model():
         yield _NO_MODEL
+    if fit.has_found_a_head():
+        yield from _on_the_head(report)
     if isinstance(policy, budget.Budget):
         flag, limit = f"--budget {settings.budget}", policy.limit
         if isinstance(policy, PeakBudget):
@@ -77,6 +80,17 @@ def closing_lines(report: _report.Report, settings: Settings) -> Iterator[str]:
     if not (settings.report and has_regions):  # Else the report has just shown it.
         yield from _memory.table(memory)
     yield f"What to try next: {_memory.advice(memory, bool(settings.fit))}."
+
+
+def _on_the_head(report: _report.Report) -> Iterator[str]:
+    """The first line has said that the logits are deferred, which may not have come true."""
+    reasons = [row["reason"] for row in report.rows if row["engine"] == REAL]
+    if not reasons and not any(row["engine"] == TILED for row in report.rows):
+        reasons = ["the output layer was not called in training, or only in compiled code"]
+    for reason in reasons[:1]:
+        yield _report.printable(
+            f"safecheckpoint: --fit could not always defer the logits: {reason}."
+        )
 
 
 def _why_no_region(report: _report.Report, settings: Settings) -> str:

@@ -9,6 +9,7 @@ what that tensor knows, and ``steps`` the operators that leave it deferred. ``lo
 and ``family`` makes the real logits when something else needs them.
 """
 
+from .family import REAL, TILED
 from .layer import find_head, run_head
 
-__all__ = ["find_head", "run_head"]
+__all__ = ["REAL", "TILED", "find_head", "run_head"]

@@ -20,7 +20,7 @@ from .._torch.checkpoints import is_inside_checkpoint
 from .._torch.compiler import is_tracing, never_compiled
 from .._torch.modes import active_transform
 from .._torch.sharding import is_sharded
-from .family import Family
+from .family import REAL, Family
 from .formula import Product, autocast_dtype
 from .logits import defer
 
@@ -70,13 +70,12 @@ def run_head(
         return forward(*args, **kwargs)
     family = Family(Site.of_call(head))
     if is_inside_checkpoint():
-        family.note("the real logits", "it ran inside a checkpoint")
+        family.note(REAL, "it ran inside a checkpoint")
         return forward(*args, **kwargs)
     with _Deferring(family, copies_weights=is_sharded(head)) as mode:
         output = forward(*args, **kwargs)
     if not mode.has_deferred:
-        reason = "it made no widening call of linear on ordinary tensors that need a gradient"
-        family.note("the real logits", reason)
+        family.note(REAL, mode.why_not)
     return output
 
 
@@ -84,6 +83,7 @@ class _Deferring(TorchFunctionMode):
     def __init__(self, family: Family, copies_weights: bool) -> None:
         super().__init__()
         self.family, self.copies_weights, self.has_deferred = family, copies_weights, False
+        self.why_not = "it made no widening call of linear on ordinary tensors that need a gradient"
 
     def __torch_function__(
         self,
@@ -112,6 +112,11 @@ class _Deferring(TorchFunctionMode):
             and len({_dtype_in_linear(each) for each in operands}) == 1
             and not is_inside_checkpoint()
         ):
+            return None
+        # The loss holds three numbers for each logit. Deferring may hold one for each weight.
+        tokens, width = input.numel() // input.shape[-1], input.shape[-1]
+        if weight.requires_grad and 3 * tokens < width:
+            self.why_not = "with so few tokens they are smaller than the layer's weight"
             return None
         dtype, copy = _dtype_in_linear(input), self.copies_weights
         product = Product(

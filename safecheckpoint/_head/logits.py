@@ -34,7 +34,7 @@ from .._torch.wrappers import (
     without_subclasses,
     writes_an_argument,
 )
-from .family import WITHOUT_HEAD, Family
+from .family import REAL, WITHOUT_HEAD, Family
 from .formula import Formula, Product, own_graph
 from .loss import tiled_cross_entropy
 from .steps import Plan, Step, functions_named
@@ -106,7 +106,7 @@ class DeferredLogits(Tensor):
             if state.real is not None:
                 return state.real.detach()
             state.family.require_unchanged(str(operator), reads_values=True)
-            state.family.note("the real logits", f"{operator} needed them")
+            state.family.note(REAL, f"{operator} needed them")
             with own_graph(state.plan.formula.rows.device), torch.no_grad():
                 return state.plan.formula.whole()
 
@@ -188,8 +188,7 @@ def _stay_deferred(
     if function is functional.cross_entropy:
         family.require_unchanged("cross_entropy", reads_values=False)
         if (loss := tiled_cross_entropy(formula, *args, **kwargs)) is not None:
-            family.has_loss = True
-            family.note("a loss in tiles", "its logits were deferred")
+            family.add_loss(loss)
         return loss
     leading = itertools.takewhile(_is_deferred, args)
     inputs = [logits.deferred for logits in leading]

@@ -16,10 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import _report
+from .._torch.wrappers import is_batched
 from .formula import Formula, Product, autocast_dtype, own_graph
 
 # Every tile reads the whole weight and adds to its whole gradient, so few tiles are quickest.
-_FEWEST_TILES = 8
+_FEWEST_TILES, _FEWEST_ROWS = 8, 64
 _LARGEST_TILE = 2**27  # elements
 
 Gradients = list[Tensor | None]  # one for each operand of a formula
@@ -82,7 +83,10 @@ def tiled_cross_entropy(
     criterion = Criterion(ignore_index, reduction, label_smoothing, dtype)
     # In float16 the gradients would underflow without the loss scale, which only the backward has.
     dtypes = {logits.dtype, *(product.weight.dtype for product in formula.products)}
-    is_early = reduction != "none" and torch.float16 not in dtypes
+    # Each such loss holds a weight's gradient until its backward, so it must save more than that.
+    trained = [product.weight for product in formula.products if product.weight.requires_grad]
+    is_worth_it = all(rows.numel() >= each.shape[1] for each in trained)
+    is_early = reduction != "none" and torch.float16 not in dtypes and is_worth_it
     flat = rows.flatten(), target.flatten(), weight
     loss = _TiledLoss.apply(criterion, formula.combine, is_early, *flat, *formula.operands)
     return loss.view(rows.shape).clone() if reduction == "none" else loss
@@ -109,12 +113,15 @@ class _TiledLoss(torch.autograd.Function):
         criterion, formula = ctx.criterion, Formula(operands, ctx.combine, rows, 1)
         # They are scaled in place and given away, so a later backward has to form them anew.
         gradients, ctx.gradients = ctx.gradients, None
-        if gradients is not None and not torch.is_grad_enabled():
-            gradients = [None if each is None else each.mul_(gradient) for each in gradients]
+        if gradients is not None and not (torch.is_grad_enabled() or is_batched(gradient)):
+            # If all rows are ignored, the caller may have divided by their count of zero.
+            factor = gradient.where((target != criterion.ignore_index).any(), 0)
+            gradients = [None if each is None else each.mul_(factor) for each in gradients]
         else:
             divisor = criterion.divisor(target, weight)
             scale = gradient.to(divisor.dtype) / divisor
-            if torch.is_grad_enabled():  # A graph of the backward would hold every tile anyway.
+            # A graph of the backward would hold every tile anyway, and vmap cannot add in place.
+            if torch.is_grad_enabled() or is_batched(gradient):
                 gradients = formula.pull_back(
                     scale.to(criterion.dtype).expand(len(rows)),
                     lambda logits: criterion.of_rows(logits, target, weight),
@@ -148,7 +155,8 @@ def _run_tiles(
                 each.add(rows, gradient)
 
     classes = len(products[0].weight)
-    height = min(math.ceil(count / _FEWEST_TILES), math.ceil(_LARGEST_TILE / classes))
+    least = min(_FEWEST_ROWS, products[0].weight.shape[1], count)
+    height = min(max(math.ceil(count / _FEWEST_TILES), least), math.ceil(_LARGEST_TILE / classes))
     _report.note_logits(target.device, height * classes)
     with own_graph(target.device):
         for start in range(0, count, height):

@@ -67,7 +67,10 @@ class Usage:
         self._raise(device, Part.LOGITS, count * _BYTES_PER_LOGIT)
 
     def count_weights(self) -> None:
-        census = take_census()
+        try:
+            census = take_census()
+        except MemoryError:  # The last one has to do.
+            return
         self._vocabularies |= census.vocabularies
         for part, storages in census.storages.items():
             self.note(part, storages)
@@ -81,6 +84,8 @@ class Usage:
         ((device, _),) = totals.most_common(1)
         parts = {part.key: self._largest[device, part] for part in Part if part is not Part.REST}
         parts[Part.LOGITS.key] = parts[Part.LOGITS.key] or self._estimated_logits(device)
+        if not self.has_regions:  # Only regions show the activations and the tokens.
+            parts = {key: size for key, size in parts.items() if size}
         peak = memory.high_water_mark(device) if memory.is_measurable(device) else None
         if peak is not None:
             parts[Part.REST.key] = max(peak - sum(parts.values()), 0)

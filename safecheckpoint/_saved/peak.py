@@ -173,8 +173,8 @@ class PeakBudget(Budget):
             warnings.warn(
                 f"The peak of memory on {device} is {format_size(step.mark)} with no activations "
                 f"kept, which is over the limit of {format_size(course.limit)} in "
-                "budget(peak=...). Raise the limit, use a smaller batch, or try run --fit or "
-                "apply(model, head=True). If that peak is from before the training loop, reset it "
+                "budget(peak=...). Raise the limit, use a smaller batch, or see in the report "
+                "what the peak is made of. If it is from before the training loop, reset it "
                 "first, as with torch.cuda.reset_peak_memory_stats().",
                 CheckpointWarning,
                 stacklevel=1,

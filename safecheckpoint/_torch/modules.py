@@ -29,3 +29,14 @@ def has_cleanup_hooks(modules: Iterable[nn.Module]) -> bool:
     return bool(nn.modules.module._global_forward_hooks_always_called) or any(
         map(_cleanup_hooks, modules)
     )
+
+
+def has_users_forward_hook(module: nn.Module) -> bool:
+    """One that is not torch's own, and so may collect features or count calls."""
+    owners = (str(getattr(hook, "__module__", "")) for hook in forward_hooks(module).values())
+    return not all(owner.startswith("torch.") for owner in owners)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """By name, as TorchScript is being taken out of torch."""
+    return any(kind.__name__ == "ScriptModule" for kind in type(module).__mro__)

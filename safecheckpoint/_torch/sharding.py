@@ -14,7 +14,7 @@ def is_sharded(module: nn.Module) -> bool:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside a wrapper of FSDP's, which gathers weights and must not be recomputed."""
-    return vars(module).get("_modules", {}).get("_fsdp_wrapped_module", module)
+    return dict(module.named_children()).get("_fsdp_wrapped_module", module)
 
 
 def is_sharding_hook(hook: object) -> bool:

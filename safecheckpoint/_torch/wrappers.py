@@ -37,3 +37,9 @@ def own_data(tensor: Tensor) -> Tensor:
 def writes_an_argument(operator: Callable[..., object]) -> bool:
     """For an operator as ``__torch_dispatch__`` is given it."""
     return operator._schema.is_mutable  # type: ignore[attr-defined]
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for several, under either of torch's two kinds of vmap."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)

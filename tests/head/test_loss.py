@@ -228,3 +228,36 @@ def test_a_loss_that_is_kept_holds_nothing_after_its_backward(no_gc):
     assert inputs[0]() is not None
     loss.backward()
     assert inputs[0]() is None
+
+
+def test_a_batch_without_targets_that_is_divided_by_their_count():
+    """Its gradient is zero, and used to be NaN."""
+
+    def program(model, tokens, targets):
+        (flat_loss(model(tokens), torch.full_like(targets, -100), reduction="sum") / 0).backward()
+        assert not model.head.weight.grad.any()
+
+    assert_tiled(program)
+
+
+def test_batched_gradients():
+    def program(model, tokens, targets):
+        loss, weight = flat_loss(model(tokens), targets), model.head.weight
+        return torch.autograd.grad(loss, weight, torch.rand(3), is_grads_batched=True)
+
+    assert_tiled(program)
+
+
+@pytest.mark.parametrize("tokens", [2, 4])
+def test_many_small_losses_take_no_more_than_the_plain_ones(tokens):
+    """Each used to hold a gradient of the whole weight until the backward."""
+    model, (inputs, targets) = Model(4000), batch(4000, (30, tokens))
+
+    def step():
+        losses = map(functools.partial(flat_loss, reduction="sum"), map(model, inputs), targets)
+        sum(losses).backward()
+        model.zero_grad()
+
+    plain, _ = tensor_memory(step)
+    apply(model, [], head=True)
+    assert tensor_memory(step)[0] <= plain

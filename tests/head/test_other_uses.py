@@ -137,31 +137,38 @@ def test_their_gradient_after_the_loss_is_refused(model, ask):
 @pytest.mark.parametrize(
     "update",
     [
-        lambda model: model.head.weight.data.add_(model.head.weight.grad),
-        lambda model: model.head.weight.untyped_storage().resize_(0),
+        lambda head: head.weight.detach().mul_(2),
+        lambda head: head.weight.data[:, 3].zero_(),
+        lambda head: head.bias.data.add_(1),
+        lambda head: head.weight.untyped_storage().resize_(0),
     ],
-    ids=["data", "freed"],
+    ids=["in place", "pruned", "bias", "freed"],
 )
-def test_a_first_use_after_an_update_by_hand_is_refused(model, update):
-    tokens, targets = batch()
+def test_a_first_use_after_an_update_with_no_backward_is_refused(model, update):
+    tokens, _ = batch()
     used, unused = model(tokens), model(tokens)
-    flat_loss(unused, targets).backward()
     best = used.argmax(-1)
-    update(model)
+    update(model.head)
     assert torch.equal(used.argmax(-1), best)
-    with pytest.raises(CheckpointError, match=r"(?s)argmax needs.*by hand"):
+    with pytest.raises(CheckpointError, match=r"(?s)argmax needs.*were changed or freed"):
         unused.argmax(-1)
 
 
-@pytest.mark.parametrize("fused", [False, True])
+def by_hand(model):
+    for each in model.parameters():
+        each.data -= each.grad
+
+
+@pytest.mark.parametrize(
+    "update",
+    [lambda model: torch.optim.SGD(model.parameters(), lr=1.0, fused=True).step(), by_hand],
+)
 @pytest.mark.parametrize("use", [lambda t, _: t.softmax(-1), flat_loss, lambda t, _: (t / 2).sum()])
-def test_a_first_use_after_the_optimizers_step_has_the_old_weights(fused, use):
+def test_a_first_use_after_the_step_has_the_old_weights(update, use):
     def program(model, tokens, targets):
-        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, fused=fused)
         logits = model(tokens)
         flat_loss(logits, targets).backward()
-        optimizer.step()
-        optimizer.step()
+        update(model)
         return use(logits, targets).detach()
 
     assert set(compare(program, lambda: Model(is_tied=True))) == {TILED, REAL}

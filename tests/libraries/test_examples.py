@@ -1,6 +1,7 @@
 """examples/finetune.py on pretrained distilgpt2."""
 
 import hashlib
+import re
 
 import pytest
 import torch
@@ -40,4 +41,15 @@ def test_the_command():
     options = ("--steps=2", "--length=16")
     done = python("-m", "safecheckpoint", "run", "--report", script, *options, timeout=600)
     assert len(done.stdout.split()) == 3 and "2/2" in done.stderr
-    assert done.stderr.splitlines()[-1].split()[3:5] == ["12", "12"]
+    assert re.search(r"GPT2Block\S* at \S+ +12 +12 ", done.stderr)
+
+
+@pytest.mark.slow
+def test_fit_keeps_the_loss_of_the_readmes_script():
+    script = ROOT / "examples" / "lora.py", "--steps=2", "--batch-size=1", "--length=32"
+    plain = python(*script, timeout=600)
+    fitted = python("-m", "safecheckpoint", "run", "--fit", "--report", *script, timeout=600)
+    losses = [float(re.search(r"mean loss ([\d.]+)", run.stdout)[1]) for run in (plain, fitted)]
+    assert losses[0] == pytest.approx(losses[1], abs=2e-4)
+    assert re.search(r"GPT2Block\S* at \S+ +12 +12 ", fitted.stderr)
+    assert "a loss in tiles" in fitted.stderr and "the real logits" not in fitted.stderr

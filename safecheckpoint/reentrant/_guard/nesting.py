@@ -11,6 +11,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -127,4 +128,5 @@ def empty_queue() -> None:
     with unobserved(), torch.inference_mode(False), torch.enable_grad():
         last = torch.zeros((), device="cpu", requires_grad=True).clone()
         set_sequence_number(last.grad_fn, 0)
-        run_engine((last,), (last.detach(),), False, False, (), True, True)
+        with suppress(RuntimeError):  # torch refuses it inside vmap. The first error must stand.
+            run_engine((last,), (last.detach(),), False, False, (), True, True)
