@@ -127,6 +127,7 @@ class Call:
         # These two hold live objects, and are dropped when the forward ends.
         self.reach: Reach | None = reach
         self.forward: Forward | None = forward
+        self.unpacks = reach.unpacks() if self.is_nested else {}
         self.writes: Sequence[str] = ()  # the names of what the forward wrote
         self._packed: Sequence[int] = ()  # the arguments that are sampled; see ``sample_arguments``
         # Whether the recompute passes over parts of the function. What those parts wrote would not
@@ -220,8 +221,8 @@ class Call:
             replay.streams_weights = self.memory.streams_weights or not self.options.rewind
             replay.loaded_names = self.memory.is_load
         replay.undoes_only_seen_writes = self.undoes_only_seen_writes or replay.streams_weights
-        if first is not None:
-            replay.unpacked = first.replay.unpacked
+        # An offloader counts on one unpack for each pack, however many attempts there are.
+        replay.unpacked = self._unpack_arguments() if first is None else first.replay.unpacked
         outcome = Outcome(replay)
         # The ranks of a job must all stop at the same operator, whatever each has learned.
         must_finish = to_the_end or (self.memory.runs_to_end and not self.communicates)
@@ -241,6 +242,13 @@ class Call:
         finally:
             replay.thawed = {}
         return outcome
+
+    def _unpack_arguments(self) -> dict[int, Tensor]:
+        """Do this before rewinding: it can recompute an outer region, which needs today's state."""
+        if not self.unpacks:
+            return {}
+        with unobserved():
+            return {key: unpack() for key, unpack in self.unpacks.items()}
 
     def _run_and_judge(
         self, run: Callable[[Rerun], object], rerun: Rerun, outcome: Outcome

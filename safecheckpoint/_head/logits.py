@@ -213,7 +213,10 @@ def _on_real_logits(
         if not _is_deferred(value):
             return value
         state = value.deferred
-        if state.family.has_loss and (sees_gradient or any(value is end for end in ends)):
+        with without_subclasses():
+            # On older torch releases, backward(inputs=...) does not come here, and only sets this.
+            is_end = value.retains_grad or any(value is end for end in ends)
+        if state.family.has_loss and (sees_gradient or is_end):
             raise state.family.site.error(
                 f"{name} asks for the gradient of its deferred logits, which is never formed",
                 "cross_entropy has already run on them in tiles",

@@ -99,8 +99,8 @@ class Region:
         # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
         self.recomputed: dict[object, dict[int, Tensor]] = {}
         self._tally = None if call.row is None else Tally(call.row, call.reach)
-        if call.is_nested:
-            self._unpacks = call.reach.unpacks()
+        if call.unpacks:
+            self._unpacks = list(call.unpacks.values())
         # The rest is needed only while the forward runs. A region inside a recompute is thrown away
         # with it, and must not use up a budget.
         chosen = policy.scope.innermost()

@@ -93,19 +93,22 @@ def test_it_patches_from_a_checkout_and_when_the_script_imports_us_first(write):
     assert python(script).stdout == "2\n"
 
 
+def first_row(done):
+    return done.stderr.partition("call site")[2].splitlines()[1].split()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "recomputed"), [((), "1"), (("--budget", "1 MB"), "0")])
 def test_report_and_budget(options, recomputed, write):
     done = python(*RUN, "--report", *options, write("step.py", STEP, "updates()"))
-    row = done.stderr.splitlines()[-1].split()
-    assert row[:5] == ["BatchNorm1d", "at", "step.py:7", "1", recomputed]
+    assert first_row(done)[:5] == ["BatchNorm1d", "at", "step.py:7", "1", recomputed]
 
 
 @pytest.mark.slow
 def test_a_peak_recomputes_only_the_first_step_if_all_fits(write):
     script = write("steps.py", STEP, "for _ in range(3): updates()")
-    *_, row, peak = python(*RUN, "--report", "--peak", "99%", script).stderr.splitlines()
-    assert row.split()[3:5] == ["3", "1"] and peak.startswith("peak memory: ")
+    done = python(*RUN, "--report", "--peak", "99%", script)
+    assert first_row(done)[3:5] == ["3", "1"] and "\npeak memory: " in done.stderr
 
 
 def test_the_environments_own_sitecustomize_still_runs(write):

@@ -124,7 +124,7 @@ def model():
         lambda _, logits: logits.retain_grad(),
         lambda _, logits: logits.register_hook(print),
         torch.autograd.grad,
-        lambda loss, logits: loss.backward(inputs=[logits]),
+        lambda loss, logits: (loss.backward(inputs=[logits]), logits.grad),
     ],
 )
 def test_their_gradient_after_the_loss_is_refused(model, ask):

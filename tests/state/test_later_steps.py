@@ -7,11 +7,21 @@ import types
 
 import pytest
 import torch
-from helpers import Storages, assert_kept, assert_same, leaf, loss_of, mlp, outcome, plain
+from helpers import (
+    Storages,
+    assert_kept,
+    assert_same,
+    leaf,
+    loss_of,
+    mlp,
+    outcome,
+    plain,
+    recomputes,
+)
 from torch import nn
 from torch.distributions import Normal
 
-from safecheckpoint import CheckpointWarning, budget, checkpoint
+from safecheckpoint import CheckpointWarning, budget, checkpoint, report
 
 # ---------------------------------------------------------------- writes behind a flag
 
@@ -63,6 +73,27 @@ def test_set_up_behind_a_flag_adds_to_a_list_in_the_closure():
         return net, announcements
 
     assert_same(program)
+
+
+def test_arguments_are_unpacked_before_the_set_up_is_undone():
+    """An unpack hook can be an outer region's, whose recompute needs what was set up."""
+    net, seen = mlp(), []
+    net.table = None
+
+    def block(t):
+        if net.table is None:
+            net.table = torch.linspace(1, 2, 8)
+        return net(t * net.table)
+
+    def unpack(tensor):
+        seen.append(net.table is not None)
+        return tensor
+
+    with report() as done:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
+            out = checkpoint(block, leaf())
+        out.sum().backward()
+    assert seen == [True] and recomputes(done) == 1
 
 
 # ---------------------------------------------------------------- writes that start late

@@ -154,10 +154,10 @@ class Reach(NamedTuple):
         frozen = [(found.frozen, found.tensor) for found in self.tensors.values()]
         return {id(f): tensor for f, tensor in frozen if f and f.is_packed and f.original is None}
 
-    def unpacks(self) -> list[Callable[[], Tensor]]:
-        """The calls that bring back the arguments which went through saved-tensor hooks."""
+    def unpacks(self) -> dict[int, Callable[[], Tensor]]:
+        """The calls that bring back what went through saved-tensor hooks, by the same ids."""
         frozen = [found.frozen for found in self.tensors.values()]
-        return [each.fetch for each in frozen if each is not None and each.is_packed]
+        return {id(each): each.unpack for each in frozen if each is not None and each.is_packed}
 
     @property
     def identities(self) -> tuple[int, ...]:

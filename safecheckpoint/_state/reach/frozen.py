@@ -103,10 +103,11 @@ class FrozenTensor(Frozen):
         data = self.fetch()
         self.fetch = functools.partial(_blank, data.shape, data.dtype, data.device)
 
+    def unpack(self) -> Tensor:
+        """Unlike ``fetch``, this can be handed out before it is known whether to let go."""
+        return self.fetch()
+
     def thaw(self, current: object, replay: Replay, name: str) -> Tensor:
-        # An offloader counts on one unpack for each pack, however many attempts there are.
-        if self.is_packed and id(self) not in replay.unpacked:
-            replay.unpacked[id(self)] = self.fetch()
         if self.original is not None and (original := self.original()) is not None:
             return original
         return self.stand_in(replay.unpacked[id(self)] if self.is_packed else self.fetch())
