@@ -37,6 +37,7 @@ NOT_TORCHS = {
     "_bit_generator",
     "_config",
     "_exit",
+    "_replace",
     "_run_exitfuncs",
 }
 SCRIPT = """

@@ -298,6 +298,10 @@ class Call:
     def _restore_all_after(self, function: functools.partial[object], replay: Replay) -> None:
         """What the forward made was not there to be recorded, and this attempt may write to it."""
         reach, forward = walk(function.func, function.args, function.keywords), self._new_forward()
+        if self.doubts is not None and replay.attempt.leaves is not Leaves.ALL:
+            # The forward wrote these too, so the call's own snapshot looks after them.
+            is_known, found = self.doubts.includes, reach.tensors.items()
+            reach = reach._replace(tensors={k: v for k, v in found if not is_known(v.tensor)})
         snapshot, for_good = Snapshot(reach, forward, True), Replay(Attempt(True), self.site, False)
 
         def run_and_restore(run: Callable[[], object]) -> None:

@@ -29,6 +29,7 @@ class Doubts:
     def __init__(self, forward: Forward) -> None:
         self._memory, self._names = forward.memory, [name for name, _ in forward.doubts]
         written = {memory_key(tensor): (name, tensor) for name, tensor in forward.doubts}
+        self._written = set(written)
         self.held = forward.held_memory().intersection(written)
         self._tests = [(written[key][0], self._test_for(key, written[key][1])) for key in self.held]
         # Whether a region that keeps its activations may yet find that they are not enough.
@@ -38,6 +39,9 @@ class Doubts:
         is_overwritten, counts = watch_for_overwrite(tensor), self._memory.load_counts
         count = counts[key]
         return is_overwritten if tensor.is_cpu else lambda: is_overwritten() or counts[key] > count
+
+    def includes(self, tensor: Tensor) -> bool:
+        return memory_key(tensor) in self._written
 
     def is_overwritten(self) -> bool:
         return any(self._memory.is_load[name] is not False and test() for name, test in self._tests)

@@ -171,7 +171,7 @@ def test_torch_remat(case):
         run = (
             block if ckpt is plain else remat.checkpoint(determinism_check="default")(block.forward)
         )
-        run(x).sum().backward()
+        run(run(x) if case == "large buffer" else x).sum().backward()
         return x.grad, block
 
     around = {
