@@ -216,15 +216,15 @@ def _on_real_logits(
         with without_subclasses():
             # On older torch releases, backward(inputs=...) does not come here, and only sets this.
             is_end = value.retains_grad or any(value is end for end in ends)
+            is_dirty = version_of(value) > 0  # A custom Function has marked it so.
         if state.family.has_loss and (sees_gradient or is_end):
             raise state.family.site.error(
                 f"{name} asks for the gradient of its deferred logits, which is never formed",
                 "cross_entropy has already run on them in tiles",
                 f"call logits.retain_grad() before the loss, {WITHOUT_HEAD}",
             )
-        with without_subclasses():
-            if version_of(value):  # A custom Function has marked it as dirty.
-                raise _unseen_write(state.family)
+        if is_dirty:
+            raise _unseen_write(state.family)
         if state.real is None:
             state.family.make_real(name, state.plan.formula.rows.device)
         assert state.real is not None

@@ -118,13 +118,19 @@ def model():
     return model
 
 
+def backward_to(loss, logits):
+    loss.backward(inputs=[logits])
+    # Older releases hide that call from a subclass, so the error comes with the next use.
+    return logits.grad if torch.__version__ < "2.13" else None
+
+
 @pytest.mark.parametrize(
     "ask",
     [
         lambda _, logits: logits.retain_grad(),
         lambda _, logits: logits.register_hook(print),
         torch.autograd.grad,
-        lambda loss, logits: (loss.backward(inputs=[logits]), logits.grad),
+        backward_to,
     ],
 )
 def test_their_gradient_after_the_loss_is_refused(model, ask):
