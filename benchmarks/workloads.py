@@ -243,6 +243,28 @@ def distilgpt2(device):
     return model, forward
 
 
+def narrow_llama(device, has_lora=False):
+    """transformers' own layers, so narrow that the host sets the pace, as it can on a GPU."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, num_attention_heads=2, **sizes))
+    layers = model.model.layers
+    model.enable_input_require_grads()  # A reentrant checkpoint gives no gradient without one.
+    if has_lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
+    model, tokens = model.to(device).train(), torch.randint(64, (2, 8), device=device)
+
+    def forward(ckpt):
+        for layer in layers:
+            layer.gradient_checkpointing, layer._gradient_checkpointing_func = True, ckpt
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    return model, forward
+
+
 narrow = functools.partial(transformer, layers=40, width=16, batch=2, length=16)
 wide = functools.partial(transformer, layers=12, width=256, batch=4, length=128)
 
@@ -253,6 +275,8 @@ WORKLOADS = {
     ),
     "2,000 sibling MLPs": siblings,
     "40 layers, width 16": narrow,
+    "8 Llama layers, width 32": narrow_llama,
+    "The same with LoRA on every linear layer": functools.partial(narrow_llama, has_lora=True),
     "12 layers, width 256": wide,
     "BatchNorm convnet": convnet,
     "distilgpt2": distilgpt2,
