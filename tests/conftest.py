@@ -13,10 +13,10 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def isolated():
     """Each test starts seeded and unwarned, and must leave torch as it found it."""
-    from helpers import ambient_state, forget_lessons, seed
+    from helpers import ambient_state, forget_sites, seed
 
     seed()
-    forget_lessons()
+    forget_sites()
     _errors._warned.clear()
     before = ambient_state()
     yield

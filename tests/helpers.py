@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 import safecheckpoint
 from safecheckpoint import CheckpointWarning, checkpoint
-from safecheckpoint._base.lessons import Lessons
+from safecheckpoint._base.cache import Cache
 from safecheckpoint._options import OPTION_NAMES
 from safecheckpoint._torch import engine, modes
 from safecheckpoint._torch.hooks import hooks_are_active
@@ -79,10 +79,10 @@ def seed(value=0):
     np.random.seed(value)
 
 
-def forget_lessons():
+def forget_sites():
     """Make every call site new again."""
-    for lessons in Lessons.instances:
-        lessons.clear()
+    for cache in Cache.instances:
+        cache.clear()
 
 
 def leaf(*shape, **kwargs):

@@ -8,7 +8,7 @@ import pytest
 import second_device
 import torch
 import torch.nn.functional as F
-from helpers import assert_kept, assert_same, forget_lessons, leaf, outcome, plain, stock
+from helpers import assert_kept, assert_same, forget_sites, leaf, outcome, plain, stock
 from own_checkpoints import OffloadingCheckpoint
 from second_device import NAME, Pretend
 from torch import nn
@@ -241,9 +241,9 @@ def frozen_parameter_written_through_data():
 
         return program
 
-    assert_kept(program_from(0), "a frozen parameter through .data")
-    forget_lessons()
-    with pytest.warns(CheckpointWarning, match="has begun to change a frozen parameter"):
+    assert_same(program_from(0))
+    forget_sites()
+    with pytest.warns(CheckpointWarning, match="has begun to change parameter"):
         program_from(2)(checkpoint)
 
 
@@ -379,7 +379,7 @@ def slab_that_each_layer_refills():
                 to_cpu(h).sum().backward()
             return x.grad
 
-        forget_lessons()
+        forget_sites()
         assert outcome(program, stock) == outcome(program, plain)
         assert_same(program)
 

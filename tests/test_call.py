@@ -6,6 +6,7 @@ the recompute raised or gave other values, where torch's checkpoint is right.
 
 import contextlib
 import functools
+import itertools
 
 import pytest
 import torch
@@ -196,8 +197,7 @@ def test_a_recompute_that_is_told_to_reuse_the_forwards_record():
     assert_same(program)
 
 
-def test_set_up_in_a_large_model_takes_a_third_attempt():
-    """The second rewinds the blocks that had changed unexplained, which does not help."""
+def test_set_up_in_a_large_model_takes_one_attempt():
     runs = []
 
     def program(ckpt):
@@ -216,7 +216,7 @@ def test_set_up_in_a_large_model_takes_a_third_attempt():
         return x.grad, blocks
 
     assert_same(program)
-    assert runs.count((1, True)) == 3
+    assert runs.count((1, True)) == 1
 
 
 # ---------------------------------------------------------------- what a second attempt must not do
@@ -263,7 +263,7 @@ def test_statistics_beside_the_set_up_are_updated_once():
 
 
 def test_a_rescue_does_not_excuse_a_later_mismatch():
-    net, drift = SetUp(), iter([0, 0, 0, 0, 1, 2, 3])
+    net, drift = SetUp(), itertools.chain([0, 0, 0], itertools.count(1))
 
     def block(t):
         return net(t + next(drift))

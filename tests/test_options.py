@@ -182,11 +182,11 @@ def test_the_other_attributes_of_a_module_are_still_rewound():
     assert_same(program)
 
 
-def test_the_recompute_sees_todays_value_of_a_plain_objects_attribute():
+def test_an_attribute_that_is_left_alone_is_not_rewound_with_the_others():
     class Trainer:
         def block(self, t):
             seen.append((self.phase, self.epoch))
-            return t.sin()
+            return (t + self.epoch).sin()
 
     trainer, seen = Trainer(), []
     trainer.phase, trainer.epoch = "forward", 0
@@ -194,7 +194,7 @@ def test_the_recompute_sees_todays_value_of_a_plain_objects_attribute():
     out = checkpoint(trainer.block, leaf())
     trainer.phase, trainer.epoch = "backward", 1
     out.sum().backward()
-    assert seen == [("forward", 0), ("backward", 0)]
+    assert seen == [("forward", 0), ("backward", 1), ("backward", 0)]
 
 
 def test_a_generator_that_is_left_alone_moves_on():

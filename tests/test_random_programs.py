@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
-    forget_lessons,
+    forget_sites,
     in_backward,
     leaf,
     loss_of,
@@ -246,7 +246,7 @@ def test_what_is_right_on_torchs_checkpoint_is_right_on_ours(batch):
         for number in range(batch * 100, batch * 100 + (100 if batch else 25)):
             program = functools.partial(run_with_hazards, number, outsider=outsider)
             expected = outcome(program, plain)
-            forget_lessons()
+            forget_sites()
             if attempt(program, stock)[0] == expected:
                 assert outcome(program, safecheckpoint.checkpoint) == expected, f"program {number}"
                 tally["both"] += 1

@@ -1,4 +1,4 @@
-"""A tensor's elements, all of them or an evenly spread few.
+"""A tensor's elements: all of them, an evenly spread few, or a checksum.
 
 An ordinary CPU tensor is read straight from its storage. torch's operators give the same elements
 for every other tensor, but in a small region they would add a fifth to the step.
@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 import struct
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ Sample = tuple[torch.dtype, bytes]
 
 _READ_FROM_STORAGE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64,
                       torch.int32, torch.uint8, torch.bool}  # fmt: skip
+_WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HASHED_BYTES = 256 * 2**10  # Up to this size, hashing a CPU tensor is quicker than two operators.
 
 
 class _Reader(NamedTuple):
@@ -77,8 +80,10 @@ def sampling_order(tensor: Tensor) -> tuple[int, ...]:
     """
     if tensor.is_cpu or tensor.is_nested or tensor.layout is not torch.strided:
         return ()
-    if tensor.is_contiguous():
-        return ()
+    return () if tensor.is_contiguous() else _by_stride(tensor)
+
+
+def _by_stride(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
 
 
@@ -113,6 +118,47 @@ def read_sample(tensor: Tensor) -> Sample | None:
     return dtype, gather(words[start : start + span])
 
 
+def sampled_words(span: memoryview, size: int, most: int) -> memoryview:
+    """A view of some evenly spread words, of ``size`` bytes, in a stretch of memory."""
+    words = span.cast(WORDS[min(size, 8)].format)  # type: ignore[call-overload]
+    return words[:: _step(len(words), most)]
+
+
+def checksum_of(tensor: Tensor) -> Sample | list[Tensor] | None:
+    """What changes with any one element, or with their order. On an accelerator it stays there.
+
+    The elements are folded into a rectangle of integers, whose rows and columns are summed. Such
+    sums wrap around, and so are the same in whatever order a kernel adds.
+    """
+    memory = memory_of(tensor) if type(tensor) is Tensor else None
+    if memory is not None and len(memory) <= _HASHED_BYTES:
+        return _hashed(memory)
+    if (data := readable(tensor)) is None or not data.numel():
+        return None
+    with bare_kernels():
+        data = data.resolve_conj().resolve_neg()
+        data = torch.view_as_real(data) if data.is_complex() else data
+        if data.is_cpu and data.nbytes <= _HASHED_BYTES:
+            return _hashed(bytes_of(data))
+        in_memory_order = data if data.is_contiguous() else data.permute(_by_stride(data))
+        rows, dtype = _rows(data.numel()), _WORD_TYPES[data.element_size()]
+        words = in_memory_order.reshape(rows, -1).view(dtype)
+        sums = [words.sum(dim, dtype=dtype) for dim in (0, 1)]
+        if data.is_cpu:
+            return _hashed(b"".join(map(bytes_of, sums)))
+        # In the tensor's own dtype they are joined with its samples, at no further kernel launch.
+        return [each.view(data.dtype) if data.is_floating_point() else each for each in sums]
+
+
+def _hashed(contents: bytes | memoryview) -> Sample:
+    return torch.uint8, zlib.crc32(contents).to_bytes(4, "little")
+
+
+@functools.lru_cache(maxsize=1024)
+def _rows(length: int) -> int:
+    return next(rows for rows in range(math.isqrt(length), 0, -1) if not length % rows)
+
+
 def bytes_of(tensor: Tensor) -> bytes:
     """Every element of a dense tensor. It would synchronise an accelerator."""
     if type(tensor) is Tensor and (memory := memory_of(tensor)) is not None:
@@ -132,9 +178,9 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _step(length: int) -> int:
+def _step(length: int, most: int = SAMPLE_SIZE) -> int:
     """A step that shared a factor with the shape would meet the same few columns every time."""
-    step = max(-(-length // SAMPLE_SIZE), 1)
+    step = max(-(-length // most), 1)
     while length and math.gcd(step, length) != 1:
         step += 1
     return step

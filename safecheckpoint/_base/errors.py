@@ -46,8 +46,8 @@ class Obstacle(NamedTuple):
     fix: str  # completes "to save the memory, ..."
     # Whether a recompute would only repeat a write, as torch's does, and could still be checked.
     can_repeat: bool = False
-    # Whether only a version has moved. The next call is watched, and tells the user if need be.
-    is_unsure: bool = False
+    # Whether it is an obstacle only if a recompute turns out not to be exact. See rule 6.
+    is_provisional: bool = False
 
 
 BACKWARD_INSIDE = Obstacle(

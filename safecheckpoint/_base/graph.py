@@ -11,15 +11,22 @@ from collections.abc import Container, Iterable
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._torch.engine import LeafNode, leaf_tensor, sequence_number
+from .._torch.engine import sequence_number
 
 
 def nodes_behind(
     outputs: Iterable[Tensor], numbers: range, barriers: Container[int | None] = ()
 ) -> dict[int, Node]:
     """The call's nodes that lead to an output without passing a barrier, by their numbers."""
+    return nodes_from([tensor.grad_fn for tensor in outputs], numbers, barriers)
+
+
+def nodes_from(
+    roots: Iterable[Node | None], numbers: range, barriers: Container[int | None] = ()
+) -> dict[int, Node]:
+    """The same, from some nodes on."""
     found: dict[int, Node] = {}
-    stack = [tensor.grad_fn for tensor in outputs]
+    stack = list(roots)
     while stack:
         if (node := stack.pop()) is None:
             continue
@@ -28,9 +35,3 @@ def nodes_behind(
             found[number] = node
             stack += [edge[0] for edge in node.next_functions]
     return found
-
-
-def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
-    """The parameters and other leaves that these nodes read."""
-    inputs = [edge[0] for node in nodes for edge in node.next_functions]
-    return [leaf_tensor(node) for node in inputs if isinstance(node, LeafNode)]

@@ -40,9 +40,13 @@ def built_in_base(container: object) -> Any:
 
 def attributes_of(owner: object) -> dict[Hashable, object]:
     """A copy of those in its dict and those in its slots."""
-    kind = type(owner)
-    found = dict(object.__getattribute__(owner, "__dict__")) if kind.__dictoffset__ else {}
-    for name, member in slots_of(kind).items():
+    own = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else {}
+    return {**own, **slot_values(owner)}
+
+
+def slot_values(owner: object) -> dict[Hashable, object]:
+    found: dict[Hashable, object] = {}
+    for name, member in slots_of(type(owner)).items():
         try:
             found[name] = member.__get__(owner)
         except AttributeError:  # It is not set yet.

@@ -17,6 +17,7 @@ from torch import Tensor
 _BYTES = memoryview((ctypes.c_char * (sys.maxsize - 7)).from_address(0)).cast("B")
 # The address space as words of each size. An address divided by the size is an index.
 WORDS = {1: _BYTES, 2: _BYTES.cast("H"), 4: _BYTES.cast("I"), 8: _BYTES.cast("Q")}
+_LIST_ITEMS = list.__basicsize__ - 16  # A list ends with a pointer to its items, and its capacity.
 
 
 def address_of(tensor: Tensor, extent: int) -> int:
@@ -39,6 +40,22 @@ def memory_of(tensor: Tensor) -> memoryview | None:
         return None
     address = address_of(tensor, size) if size else 0
     return _BYTES[address : address + size] if address else None
+
+
+def span_of(tensor: Tensor) -> memoryview | None:
+    """A writable view of a dense CPU tensor's bytes, from its first element to its last."""
+    size = tensor.nbytes
+    if size and not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        size = (last + 1) * tensor.element_size()
+    address = address_of(tensor, size) if size else 0
+    return _BYTES[address : address + size] if address else None
+
+
+def addresses_in(values: list[object]) -> bytes:
+    """The ``id`` of each item. Comparing these runs no code of the items, and no Python loop."""
+    start = WORDS[8][(id(values) + _LIST_ITEMS) // 8]
+    return _BYTES[start : start + 8 * len(values)].tobytes()
 
 
 def bytes_of_new(tensor: Tensor) -> bytes:

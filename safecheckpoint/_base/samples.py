@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._torch.devices import autocast_devices, keep_for_current_stream
 from .._torch.modes import bare_kernels
-from .elements import Sample, bytes_of, read_sample, sample_of, sampling_order
+from .elements import Sample, bytes_of, checksum_of, read_sample, sample_of, sampling_order
 from .tensors import readable
 
 # The relative difference that rounding can explain. Kernels that add in no fixed order wobble in
@@ -37,6 +37,10 @@ _EIGHT_BIT_TOLERANCE = 0.25
 # against this share of the region's typical magnitude instead of its own.
 _NOISE_FLOOR = 2e-6
 _OUTLIER = 100  # times the median
+
+# Samples under lower keys are numbers, which can be close. The others are only equal or not.
+NUMBERS_END = 2**40
+SCRATCH, CHECKSUM = 2 * NUMBERS_END, 4 * NUMBERS_END  # what is added to the keys of those
 
 
 def autocast_tolerance(accelerator: str | None) -> float:
@@ -96,6 +100,19 @@ class Samples:
                 self.views[key] = sample
                 self.orders[key] = sampling_order(tensor if data is None else data)
 
+    def take_checksums(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
+        """The same with a checksum of each, whose keys are multiples of ``CHECKSUM`` higher."""
+        for key, tensor in tensors:
+            if type(checksum := checksum_of(tensor)) is tuple:
+                self.on_cpu[CHECKSUM + key] = checksum
+            elif isinstance(checksum, list):
+                self.views[CHECKSUM + key], self.views[2 * CHECKSUM + key] = checksum
+
+    def unequal(self, other: Samples) -> set[int]:
+        """The keys that both have on the CPU, and that differ in any bit."""
+        ours = self.on_cpu
+        return {key for key, sample in other.on_cpu.items() if ours.get(key, sample) != sample}
+
     def take_whole(self, key: int, data: Tensor, to_cpu: bool) -> None:
         """The same with every element of a dense tensor."""
         if to_cpu:
@@ -118,22 +135,25 @@ class Samples:
 
     def tolerance(self, at_least: float = 0.0) -> float:
         """That of the coarsest dtype: a float32 result inherits the wobble of a bfloat16 step."""
-        dtypes = [d for d, _ in self.on_cpu.values() if d.is_floating_point or d.is_complex]
+        dtypes = [d for d, _ in self._values() if d.is_floating_point or d.is_complex]
         tolerance = max([at_least, *(TOLERANCE.get(d, _EIGHT_BIT_TOLERANCE) for d in dtypes)])
         is_float32 = tolerance == TOLERANCE[torch.float32]
         return TF32_TOLERANCE if is_float32 and self.is_from_accelerator else tolerance
+
+    def _values(self) -> list[Sample]:
+        return [sample for key, sample in self.on_cpu.items() if key < NUMBERS_END]
 
     def differences(self, other: Samples, tolerance: float) -> dict[int, Difference]:
         """Compare the keys that both have. Both must be on the CPU."""
         ours, theirs = self.on_cpu, other.on_cpu
         keys = [
             key
-            for key, sample in theirs.items()
-            if ours.get(key, sample) != sample and self.orders.get(key) == other.orders.get(key)
+            for key in self.unequal(other)
+            if key < NUMBERS_END and self.orders.get(key) == other.orders.get(key)
         ]
         if not keys:
             return {}
-        sizes = sorted(_magnitude(as_tensor(sample)) for sample in ours.values())
+        sizes = sorted(_magnitude(as_tensor(sample)) for sample in self._values())
         floor = _NOISE_FLOOR * sizes[len(sizes) // 2] if tolerance else 0.0
         found = {
             k: compare(as_tensor(ours[k]), as_tensor(theirs[k]), tolerance, floor) for k in keys

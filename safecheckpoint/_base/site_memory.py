@@ -1,55 +1,68 @@
-"""What the earlier calls of a call site have taught.
+"""What the earlier calls of a call site have shown.
 
-None of it is certain to hold for the next call. So it only says where to look more closely, or
-which of two ways to try first, and the call itself must then bear that out.
+None of it is certain to hold for the next call. So it only says what to copy, or what to try first,
+and the check must then bear that out. The rules are those in ``_call/__init__.py``.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
+from .cache import Cache
 from .errors import Site
-from .lessons import Lessons
+
+_MOST_KEYS = 4096
 
 
 @dataclass(eq=False, slots=True)
 class SiteMemory:
-    # The writes, by name, that were rewound with a good result. On an accelerator, a call with any
-    # other write is judged at once, so that it can still have a second attempt.
-    trusted: set[str] = field(default_factory=set)
-    # Whether a recompute has needed state that was skipped as unused. See ``Replay.skip``.
-    rewinds_everything: bool = False
-    # Whether its passes have differed in a way that was no error. Other attempts would not help.
-    is_inexact: bool = False
-    # Whether its saved tensors have differed, so that its outputs must decide.
+    has_had_backward: bool = False
+    # Whether its long lists of modules are recorded whole: it calls most of their members, or it
+    # has compiled code, in which no hook sees a call.
+    records_all_members: bool = False
+
+    # Rule 2: the ``Way`` that was exact the last time that there was a choice.
+    way: int | None = None
+    # For each group of statistics, by their shapes: whether rewinding them at once was exact.
+    statistics: dict[Hashable, bool] = field(default_factory=dict)
+    counters: set[Hashable] = field(default_factory=set)  # that a recompute has stepped again
+
+    # Rule 3: the worst ``Finding`` that no way could better, and whether its outputs must decide.
+    usual_finding: int = 0
     runs_to_end: bool = False
-    # Whether each tensor that is not always copied was written, by name, once that is known.
-    is_written: dict[str, bool] = field(default_factory=dict)
-    # The large tensors that it replaces, by name, and whether a read of one could be seen.
-    replaces: dict[str, bool] = field(default_factory=dict)
-    # The tensors that it writes, by name: whether that is a load, or None until a call is watched.
-    is_load: dict[str, bool | None] = field(default_factory=dict)
-    # Whether a write has yet to be watched, and whether it loads with no copy.
-    is_in_doubt: bool = False
-    has_loads: bool = False
-    # How often each storage has been loaded, by its key. On an accelerator only this shows it.
-    load_counts: Counter[int] = field(default_factory=Counter)
-    # Whether it is written for two passes: it loads its weights in each, or its recompute takes
-    # back what its forward has put aside. Its first attempt is then the one that rewinds no data.
-    streams_weights: bool = False
-    takes_back: bool = False
 
-    @property
-    def needs_watching(self) -> bool:
-        """A load with no copy may turn into an update, unless it is how the weights arrive."""
-        return self.is_in_doubt or (self.has_loads and not self.streams_weights)
+    # Rule 4: whether its recompute takes back a write of its forward. None until one seems to.
+    takes_back: bool | None = None
+
+    # Rule 5: whether it loads weights, and the last weight that it wrote at each address.
+    loads_weights: bool = False
+    weights_written: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
+
+    # Rule 6: for each kind of tensor that it writes, whether a recompute is exact without a copy.
+    needs_no_copy: dict[Hashable, bool] = field(default_factory=dict)
+    copied: frozenset[Hashable] = frozenset()  # the kinds that its calls copy beforehand
+    hides_writes: bool = False  # whether only an accelerator's values have shown a write
+    replaces_tensors: bool = False  # whether it has put another value in a large tensor's place
+
+    # Rule 7: whether its function can tell the passes apart, and what only its recomputes write.
+    knows_its_pass: bool = False
+    second_pass_entries: set[Hashable] = field(default_factory=set)
+
+    def trim(self) -> None:
+        """Keys with an address or a size in them would pile up in a long run."""
+        for table in (self.statistics, self.weights_written, self.second_pass_entries):
+            if len(table) > _MOST_KEYS:
+                table.clear()
 
 
-_memories = Lessons[SiteMemory]()
+_memories = Cache[SiteMemory]()
 
 
 def memory_of_site(site: Site) -> SiteMemory:
     if (memory := _memories.get(site)) is None:
-        _memories.learn(site, memory := SiteMemory())
+        _memories.put(site, memory := SiteMemory())
     return memory

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor
 
 from .._base.errors import Site
-from .._base.samples import TOLERANCE, Samples, autocast_tolerance
+from .._base.samples import NUMBERS_END, SCRATCH, TOLERANCE, Samples, autocast_tolerance
 from .._base.site_memory import SiteMemory
 from .._base.tensors import is_capturing
 from .._options import Options
@@ -25,7 +25,7 @@ _FIRST_ARGUMENT = -(2**32)
 
 
 def is_saved(key: int) -> bool:
-    return key >= 0
+    return 0 <= key < NUMBERS_END
 
 
 def is_output(key: int) -> bool:
@@ -62,11 +62,13 @@ class Check:
         level = options.determinism_check
         self.trace = Trace(level == "exact") if options.debug else None
         self.compares_metadata = level != "none"
-        # Whether the user asked for values to be compared. They may be compared in any case, to
-        # see that rewinding did no harm, but then a difference is no error.
-        self.values_count = level in ("default", "exact") and not (accelerator and is_capturing())
+        can_read = not (accelerator and is_capturing())
+        # Whether the user asked for values to be compared. They are compared in any case where
+        # that chooses between attempts, but then a difference is no error.
+        self.values_count = can_read and level in ("default", "exact")
         self._may_capture = accelerator is not None
-        self.samples = Samples(level == "exact") if self.values_count else None
+        is_wanted = self.values_count or (can_read and options.rewind)
+        self.samples = Samples(level == "exact") if is_wanted else None
         self.choice = _NOT_CHOSEN
         self.tolerance = autocast_tolerance(accelerator)
 
@@ -74,25 +76,25 @@ class Check:
     def needs_outputs(self) -> bool:
         return self.choice.needs_outputs or (self.samples is not None and self.samples.is_exact)
 
-    def sample_arguments(self, packed: Mapping[int, Tensor]) -> Sequence[int]:
+    def sample_arguments(self, packed: Iterable[Tensor]) -> None:
         """A hook that compresses them changes every later value, by the user's own choice."""
-        if self.samples is None:
-            return ()
-        self.samples.take(of_arguments(packed.values()))
-        return list(packed)
+        if self.samples is not None:
+            self.samples.take(of_arguments(packed))
+            self.samples.join()
 
     def sample_at_save(self, slot: Slot) -> None:
         """For a tensor that is about to be released, before it is known whether it is compared."""
         if self.samples is not None and slot.anchor is None and slot.tensor is not None:
             self.sampled_at_save |= {slot.index}
             self.samples.take([(slot.index, slot.tensor)])
+            self.samples.take_checksums([(slot.index, slot.tensor)])
             self.samples.join()
 
     def follow(self, choice: Choice, slots: Sequence[Slot], outputs: Sequence[Tensor]) -> None:
         """At the forward's exit. ``sample`` must be called before the outputs can change."""
         self.choice = choice
         if self.samples is not None:
-            self.samples.take(of_outputs(outputs))
+            self.take_outputs(self.samples, outputs)
             # Compiled code saves nothing differentiable, but its dtypes still tell its precision.
             for index in choice.opaque:
                 self.tolerance = max(self.tolerance, TOLERANCE.get(slots[index].metadata[0], 0.0))
@@ -101,17 +103,26 @@ class Check:
         """Just before these tensors are released."""
         if self.samples is not None:
             # One that was changed in place is an error only if the backward asks for it.
-            compared = self.choice.compared
-            self.samples.take(
-                [
-                    (slot.index, slot.tensor)
-                    for slot in slots
-                    if slot.index in compared
-                    and slot.tensor is not None
-                    and version_of(slot.tensor) == slot.version
-                ]
-            )
+            saved = {
+                slot.index: slot.tensor
+                for slot in slots
+                if slot.tensor is not None and version_of(slot.tensor) == slot.version
+            }
+            self.samples.take([(i, saved[i]) for i in self.choice.compared if i in saved])
+            self._take_marks(self.samples, saved, self.choice.last, has_choice=True)
             self.samples.join()
+
+    def take_outputs(self, samples: Samples, outputs: Sequence[Tensor]) -> None:
+        samples.take(of_outputs(outputs))
+        if self.choice.needs_outputs:
+            samples.take_checksums(of_outputs(outputs))
+
+    def _take_marks(
+        self, samples: Samples, saved: Mapping[int, Tensor], last: Iterable[int], has_choice: bool
+    ) -> None:
+        samples.take_checksums([(i, saved[i]) for i in last if i in saved])
+        if has_choice and self.choice.scratch:
+            samples.take([(SCRATCH + i, saved[i]) for i in self.choice.scratch if i in saved])
 
     def takes_samples(self) -> bool:
         """Whether a recompute that ran now would have its values compared."""
@@ -128,8 +139,9 @@ class Check:
             return True
         return not now.batches and now.on_cpu.items() <= self.samples.on_cpu.items()
 
-    def sampled_late(self, saved: Mapping[int, Tensor]) -> Iterable[tuple[int, Tensor]]:
-        """Those of a recompute's tensors that it must sample when it ends."""
+    def take_saved(self, samples: Samples, saved: Mapping[int, Tensor], has_choice: bool) -> None:
+        """Sample a recompute's tensors when it ends, unless that was done as they were saved."""
+        self._take_marks(samples, saved, self.choice.last - self.sampled_at_save, has_choice)
         found = [(i, saved[i]) for i in self.choice.compared - self.sampled_at_save if i in saved]
         then = {} if self.samples is None else self.samples.on_cpu
         for index, first in self.choice.aliases.items():
@@ -140,7 +152,7 @@ class Check:
             ):
                 then[index] = then[first]
                 found.append((index, saved[index]))
-        return found
+        samples.take(found)
 
 
 _NOT_CHOSEN = Choice()

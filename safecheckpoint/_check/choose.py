@@ -25,13 +25,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .._base.cache import Cache
 from .._base.errors import Site
-from .._base.graph import nodes_behind
-from .._base.lessons import Lessons
+from .._base.graph import nodes_behind, nodes_from
 from .._saved.slot import Slot
 from .._torch.nodes import (
     fills_its_saves,
     inputs_saved,
+    is_custom,
     is_understood,
     is_users_function,
     saves_too_early,
@@ -54,13 +55,19 @@ class Choice:
     unfinished: frozenset[int] = frozenset()
     # The compared slots that lead to no output, such as a stored loss's.
     aside: frozenset[int] = frozenset()
+    # The last compared slots on each path to an output. Any difference flows into one of them, so
+    # a checksum of each misses no element of the region.
+    last: frozenset[int] = frozenset()
+    # The opaque slots of hand-written or compiled code. Its backward may read them or not, so they
+    # are compared only to choose between attempts.
+    scratch: frozenset[int] = frozenset()
     opaque: Sequence[int] = ()  # the position of one opaque slot of each dtype, among the live ones
     needs_outputs: bool = True  # whether the recompute must run to the end
     has_users_function: bool = False  # whether the graph has a hand-written backward
     ends_built_in: bool = False  # whether a built-in operator is known to have made the last save
 
 
-_choices = Lessons[Choice]()
+_choices = Cache[Choice]()
 
 
 def choice_for(site: Site, slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
@@ -71,7 +78,7 @@ def choice_for(site: Site, slots: list[Slot], outputs: list[Tensor], numbers: ra
     form = hash((tuple(map(_form, slots)), anchored, ends))
     key = site, form, len(numbers), slots[0].tensor is None
     if (choice := _choices.get(key)) is None:
-        _choices.learn(key, choice := _choose(slots, outputs, numbers), len(slots))
+        _choices.put(key, choice := _choose(slots, outputs, numbers), len(slots))
     return choice
 
 
@@ -101,11 +108,32 @@ def _choose(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Choice:
         frozenset(slot.index for slot in stored),
         frozenset(slot.index for slot in slots if saves_too_early(nodes.get(slot.saver))),
         frozenset(slot.index for slot in compared if slot.saver not in nodes),
+        _last_among(compared, aliases, nodes, numbers),
+        frozenset(s.index for s in opaque if s.saver in nodes and is_custom(nodes[s.saver])),
         [slots.index(slot) for slot in {slot.metadata[0]: slot for slot in opaque}.values()],
         not all(is_understood(nodes[slot.saver]) for slot in uncovered),
         any(map(is_users_function, nodes.values())),
         is_understood(nodes.get(last_saver)),
     )
+
+
+def _last_among(
+    compared: list[Slot], aliases: dict[int, int], nodes: dict[int, Node], numbers: range
+) -> frozenset[int]:
+    producers = {slot.producer for slot in compared if slot.producer in nodes}
+    inputs = [edge[0] for number in producers for edge in nodes[number].next_functions]
+    earlier = {number - numbers.start for number in nodes_from(inputs, numbers)}
+    last_aside = max((slot.saver for slot in compared if slot.saver not in nodes), default=None)
+
+    def is_last(slot: Slot) -> bool:
+        if slot.saver not in nodes:
+            return slot.saver == last_aside
+        if slot.producer in nodes:
+            return slot.producer not in earlier
+        return slot.saver not in earlier and slot.saver not in producers
+
+    last = {slot.index for slot in compared if is_last(slot)}
+    return frozenset(index for index in last if aliases.get(index) not in last)
 
 
 def _inputs_among(slots: list[Slot], nodes: dict[int, Node]) -> set[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._base.errors import USE_EXECUTOR, CheckpointError
 from .check import Check
 
-_NAMES_SHOWN = 4
+NAMES_SHOWN = 4
 _GUESS = (
     "it may read something that changed after the forward and is out of reach, such as an "
     "iterator, a thread-local, a tensor written through .data, a hook that was added or removed, "
@@ -39,19 +39,20 @@ class Clues(NamedTuple):
     """What was seen to have changed, when a recompute ran."""
 
     causes: Sequence[str]  # the changes that should have been rewound and could not be
-    suspects: Sequence[str]  # the changed lists, dicts and objects that are never rewound
-    writes: Collection[str]  # what the forward wrote, which was rewound
-    has_rewound: bool  # whether anything was
+    suspects: Sequence[str] = ()  # its writes that are never rewound: in its closure, or uncopied
+    not_rewound: Sequence[str] = ()  # what other code has changed, and this attempt left so
+    writes: Collection[str] = ()  # what the forward wrote, and this attempt rewound
+    has_rewound: bool = False  # whether it rewound anything
 
     def seen(self) -> str:
-        if self.causes or not self.suspects:
+        if self.causes or not (changed := [*self.suspects, *self.not_rewound]):
             return "; ".join(self.causes)
-        return f"{_first_of(self.suspects)} changed after the call began, and is not rewound"
+        return f"{_first_of(changed)} changed after the call began, and is not rewound"
 
     def cause(self) -> str:
         if self.causes:
             return self.seen()
-        if self.suspects:
+        if self.seen():
             return f"{self.seen()}. If that does not reach its result, {_GUESS}"
         return f"this is a guess, as no change was seen: {_GUESS}"
 
@@ -70,7 +71,7 @@ class Clues(NamedTuple):
 
 
 def _first_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (" and more" if len(names) > _NAMES_SHOWN else "")
+    return ", ".join(names[:NAMES_SHOWN]) + (" and more" if len(names) > NAMES_SHOWN else "")
 
 
 def mismatch_error(

@@ -14,7 +14,7 @@ import torch
 
 from .._base.deferred import check_at_end
 from .._base.errors import CheckpointError, warn_once
-from .._base.samples import TOLERANCE, Difference, Samples, move_to_cpu
+from .._base.samples import CHECKSUM, NUMBERS_END, TOLERANCE, Difference, Samples, move_to_cpu
 from .check import Check, is_argument, is_output, is_saved
 from .messages import Clues, mismatch_error
 
@@ -23,7 +23,8 @@ class Finding(enum.IntEnum):
     """How two passes compare, from the best to the worst."""
 
     SAME = enum.auto()
-    ROUNDING = enum.auto()  # They differ by no more than rounding can explain.
+    SCRATCH = enum.auto()  # Only what may be a workspace differs, which is no fault.
+    SLIGHT = enum.auto()  # They differ within rounding, or only in elements that no sample has.
     LOSSY_HOOKS = enum.auto()  # The hooks around the call gave back other arguments than they got.
     SAME_OUTPUTS = enum.auto()  # Saved tensors differ, and the outputs that they lead to do not.
     UNDECIDED = enum.auto()  # Saved tensors differ in part, and no output can speak for them.
@@ -80,17 +81,22 @@ class Verdict:
         if self.would_wait:
             move_to_cpu(self.samples)
         self.differences = self._differences(0.0) if self.samples else {}
-        if not self.differences:
-            self.finding = Finding.SAME
-        elif self.clues.causes:  # A known change is no rounding, however small its effect.
-            self.finding = Finding.DIFFERENT
+        marks = self.samples[0].unequal(self.samples[1]) if self.samples else set()
+        if not self.differences and max(marks, default=0) < CHECKSUM - NUMBERS_END:
+            self.finding = Finding.SCRATCH if max(marks, default=0) > NUMBERS_END else Finding.SAME
+        elif self.clues.causes and self._repeats_exactly():
+            self.finding = Finding.DIFFERENT  # A known change is no rounding, however small.
         elif any(map(is_argument, self.differences)):
             self.finding = Finding.LOSSY_HOOKS
         elif beyond_rounding := self._differences(self._tolerance()):
             self.differences = beyond_rounding
             self.finding = self._weigh()
         else:
-            self.finding = Finding.ROUNDING
+            self.finding = Finding.SLIGHT
+
+    def _repeats_exactly(self) -> bool:
+        """Whether the kernels are to give the same bits each time."""
+        return not self.samples[0].is_from_accelerator or _asks_for_determinism()
 
     def _differences(self, tolerance: float) -> dict[int, Difference]:
         then, now = self.samples
@@ -126,12 +132,11 @@ class Verdict:
                 raise self._error()
             warn_once(check.site, "mismatch", f"{self._error()}\nIts gradients may be wrong.")
             return
-        check.memory.is_inexact = True
-        if not check.values_count:
+        if not check.values_count or finding is Finding.SCRATCH:
             return
         if finding in (Finding.SAME_OUTPUTS, Finding.UNDECIDED):
             check.memory.runs_to_end = True
-            warn_once(check.site, "saved tensors", self._doubt())
+            warn_once(check.site, "saved tensors", self._on_saved_tensors())
         elif finding is Finding.LOSSY_HOOKS:
             message = (
                 f"{check.site}, is recomputed from other values than its forward had, because the "
@@ -141,11 +146,12 @@ class Verdict:
             warn_once(check.site, "lossy hooks", message)
         elif check.expects_rounding and self._tolerance() <= TOLERANCE[torch.float32]:
             return
-        elif not self.samples[0].is_from_accelerator or _asks_for_determinism():
+        elif self._repeats_exactly() or self.clues.causes or self.clues.not_rewound:
+            size = "That is as small as rounding" if self.differences else "No sample shows it"
             message = (
-                f"{check.site}: {self._problem()}. That is as small as rounding, but most kernels "
-                "here repeat their results exactly. If something that it reads has changed, its "
-                f"gradients are slightly wrong.{self.clues.aside()}"
+                f"{check.site}: {self._problem()}. {size}, but most kernels repeat their results "
+                "exactly. If something that it reads has changed, its gradients may be wrong."
+                f"{self.clues.aside()}"
             )
             warn_once(check.site, "rounding", message)
 
@@ -156,7 +162,7 @@ class Verdict:
 
         check_at_end(self.samples, judge_and_enforce)
 
-    def _doubt(self) -> str:
+    def _on_saved_tensors(self) -> str:
         if self.finding is Finding.SAME_OUTPUTS:
             outputs = "but its outputs are the same, as far as samples show"
         else:
@@ -177,6 +183,8 @@ class Verdict:
     def _problem(self) -> str:
         if self.evidence.other_metadata:
             return self.evidence.other_metadata
+        if not self.differences:
+            return "the recompute gave other values than the forward in a few elements"
         key = min(self.differences, key=lambda key: (key < 0, abs(key)))
         what = f"output {-1 - key}" if is_output(key) else f"saved tensor {key}"
         return (

@@ -13,9 +13,9 @@ import torch
 
 from .. import _report
 from .._base.errors import Obstacle, Site
-from .._call import TOO_MANY_MODULES, Call
+from .._call import Call
 from .._options import Options, require_callable
-from .._state import TooManyModules, is_recomputing
+from .._state import is_recomputing
 from .._torch.compiler import never_compiled
 from .._torch.modes import active_transform
 from .keeping import announce_kept
@@ -43,13 +43,9 @@ def open_region(
     if not torch.is_grad_enabled():
         return None
     site = Site.of_call(function)
-    if transform := active_transform():
-        obstacle = Obstacle(f"{transform} is active around it", "checkpoint outside of that")
-    else:
-        try:
-            return Region(Call(function, args, kwargs, options, site))
-        except TooManyModules:
-            obstacle = TOO_MANY_MODULES
+    if not (transform := active_transform()):
+        return Region(Call(function, args, kwargs, options, site))
+    obstacle = Obstacle(f"{transform} is active around it", "checkpoint outside of that")
     if not is_recomputing() and (row := _report.row_for(site)):
         row.count_kept(0, obstacle.cause)
     announce_kept(site, options, obstacle)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import owner_of, readable, tensors_in
-from .._call import Call, Rerun, recompute_checked
+from .._call import Attempt, Call
 from .._check.messages import mismatch_error
 from .._options import Context
 from .._saved.slot import Slot, describe, metadata_of, usual_metadata
@@ -62,29 +62,33 @@ class _StopAndClean(Exception):
     """The same, where ``always_call`` hooks must see it: torch runs them only for an Exception."""
 
 
-def recompute(
+def collecting(
     call: Call, slots: list[Slot], saves: int | None, context: RecomputeContext | None
-) -> dict[int, Tensor]:
-    """The slots' tensors, by index. ``saves`` is how many the forward saved, if it has ended."""
+) -> Callable[[Attempt], dict[int, Tensor]]:
+    """What makes one attempt, and returns the slots' tensors by index.
 
-    def run(rerun: Rerun) -> dict[int, Tensor]:
-        collector = _Collector(call, rerun, slots)
+    ``saves`` is how many the forward saved, if it has ended.
+    """
+
+    def run(attempt: Attempt) -> dict[int, Tensor]:
+        collector = _Collector(call, attempt, slots)
         try:
-            collector.run(None if context is None else context.for_run(rerun.is_first))
+            collector.run(None if context is None else context.for_run(attempt.is_first))
             count = collector.count
-            if count <= slots[-1].index or not (call.options.early_stop or saves in (None, count)):
+            is_short = count <= slots[-1].index and not collector.has_stopped
+            if is_short or not (call.options.early_stop or saves in (None, count)):
                 problem = (
                     f"the forward saved {saves or slots[-1].index + 1} tensors for the backward, "
                     f"and the recompute saved {count}"
                 )
-                raise mismatch_error(call.check, problem, call.clues(rerun.replay), same_path=False)
-            rerun.saved = collector.tensors
+                raise mismatch_error(call.check, problem, attempt.clues(), same_path=False)
+            attempt.saved = collector.tensors
             return collector.tensors
         finally:
             # The recompute's graph keeps its pack hook alive, so that must let go of everything.
             vars(collector).clear()
 
-    return recompute_checked(call, run)
+    return run
 
 
 @never_compiled
@@ -93,12 +97,12 @@ def _unpack(tensor: Tensor) -> Tensor:
 
 
 class _Collector:
-    def __init__(self, call: Call, rerun: Rerun, slots: list[Slot]) -> None:
-        self.call, self.rerun, check = call, rerun, call.check
+    def __init__(self, call: Call, attempt: Attempt, slots: list[Slot]) -> None:
+        self.call, self.attempt, check = call, attempt, call.check
         self.slots, self.last = dict(zip(map(_index, slots), slots, strict=True)), slots[-1].index
         self.tensors: dict[int, Tensor] = {}
-        self.count, self.has_stopped = 0, False
-        self.may_stop = call.options.early_stop and not (check.needs_outputs or rerun.must_finish)
+        self.count, self.has_stopped, self.has_run_on = 0, False, False
+        self.may_stop = call.options.early_stop and not (check.needs_outputs or attempt.must_finish)
         self.compares_metadata = check.compares_metadata
         # The slots that are sampled at the moment when they are saved.
         self.sampled: Container[int] = check.sampled_at_save and (
@@ -107,23 +111,25 @@ class _Collector:
         self.streams = StreamLog.on(call.accelerator) if call.accelerator else None
 
     def run(self, context: Context | None) -> None:
-        rerun, trace, was_enabled = self.rerun, self.call.check.trace, torch.is_grad_enabled()
+        attempt, trace, was_enabled = self.attempt, self.call.check.trace, torch.is_grad_enabled()
         push_hooks(mark_as_checkpoint_hook(self.pack), _unpack)
         try:
             set_grad_enabled(True)
             if context is None and trace is None:
-                output = rerun.function()
+                output = attempt.run(attempt.function)
             else:
-                recorder = trace.record_recompute() if trace and rerun.is_first else None
+                recorder = trace.record_recompute() if trace and attempt.is_first else None
                 with context or contextlib.nullcontext(), recorder or contextlib.nullcontext():
-                    output = rerun.function()
+                    output = attempt.run(attempt.function)
             if not self.has_stopped:
                 with unobserved():
-                    rerun.outputs = [tensor.detach() for tensor in differentiable_outputs(output)]
+                    attempt.outputs = [tensor.detach() for tensor in differentiable_outputs(output)]
         except (_Stop, Exception):
             # TorchScript or a handler of the user's may have turned the signal into another error.
-            if not self.has_stopped:
+            # And an error after the last save is in code that torch's recompute would not have run.
+            if not (self.has_stopped or (self.has_run_on and self.count > self.last)):
                 raise
+            attempt.was_cut_off |= self.has_run_on
         finally:
             set_grad_enabled(was_enabled)
             pop_hooks()
@@ -148,14 +154,14 @@ class _Collector:
                 if slot.anchor is not None and (anchor := slot.anchor()) is not tensor:
                     self._note_weight(index, anchor, owner_of(tensor))
             if index in self.sampled:
-                self._sample(index, held)
+                self._sample(index, held, index in self.call.check.choice.last)
         if index >= self.last and self.may_stop and index not in self.call.check.choice.unfinished:
             self._stop()
         return held
 
     def _note_operator(self, then: type, now: type) -> None:
         # A Function that is defined or compiled anew is another class of the same name.
-        self.rerun.evidence.other_operators |= then.__name__ != now.__name__
+        self.attempt.evidence.other_operators |= then.__name__ != now.__name__
 
     def _note_weight(self, index: int, then: Tensor | None, now: Tensor) -> None:
         """The forward took no sample of a weight, as it expected to meet the same one again."""
@@ -164,31 +170,36 @@ class _Collector:
         with unobserved():
             if then is not None and readable(then) is not None and then.shape == now.shape:
                 samples.take([(index, then)])
+                samples.take_checksums([(index, then)])
                 samples.join()
-                self._sample(index, now)
+                self._sample(index, now, is_whole=True)
             else:  # It is gone, so only the outputs can tell.
-                self.may_stop, self.rerun.evidence.needs_outputs = False, True
+                self.may_stop, self.attempt.evidence.needs_outputs = False, True
 
-    def _sample(self, index: int, tensor: Tensor) -> None:
-        if (samples := self.rerun.evidence.samples) is not None:
+    def _sample(self, index: int, tensor: Tensor, is_whole: bool) -> None:
+        if (samples := self.attempt.evidence.samples) is not None:
             with unobserved():
                 samples.take([(index, tensor)])
+                samples.take_checksums([(index, tensor)] * is_whole)
                 samples.join()
 
     def _note_other_metadata(self, slot: Slot, tensor: Tensor) -> None:
         then, now = describe(slot.metadata), describe(metadata_of(tensor))
         problem = f"saved tensor {slot.index} had {then} in the forward, but {now} when recomputed"
-        evidence = self.rerun.evidence
+        evidence = self.attempt.evidence
         evidence.other_metadata = evidence.other_metadata or problem
+        if self.attempt.replay.plan.untried:  # Running on would only make hooks fire once more.
+            self.has_stopped = True
+            self._stop()
 
     def _stop(self) -> None:
         if not self.has_stopped:
             # The function may be between a push and its pop. Running on is the safe way out, but
             # the ranks of a job must not each decide that: one would wait in a collective alone.
             with unobserved():
-                is_midway = self.rerun.replay.is_midway()
+                is_midway = self.attempt.replay.is_midway()
             if is_midway and not self.call.communicates:
-                self.may_stop = False
+                self.may_stop, self.has_run_on = False, True
                 return
-            self.rerun.stopped_midway, self.has_stopped = is_midway, True
-        raise _StopAndClean if has_cleanup_hooks(self.call.snapshot.modules) else _Stop
+            self.attempt.was_cut_off, self.has_stopped = is_midway, True
+        raise _StopAndClean if has_cleanup_hooks(self.attempt.replay.record.modules()) else _Stop

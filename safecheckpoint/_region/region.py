@@ -33,7 +33,8 @@ from .._base.tensors import (
     storages_of,
     total_bytes,
 )
-from .._call import Call
+from .._call import Call, recompute_checked, recompute_if_exact
+from .._call.uncopied import is_worth_recomputing
 from .._check.choose import choice_for
 from .._report import WITHIN_BUDGET
 from .._saved import cost, policy
@@ -60,10 +61,10 @@ from .._torch.stock import (
 )
 from .._torch.tensors import version_of
 from .keeping import announce_kept, announce_repeated
-from .recompute import RecomputeContext, differentiable_outputs, recompute
+from .recompute import RecomputeContext, collecting, differentiable_outputs
 from .tally import Tally, activations_of, packed_masks_of
 from .thinned import Thinned
-from .weights import give_weights_back
+from .weights import give_weights_back, held_memory
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class Phase(enum.Enum):
     RECORDING = enum.auto()  # The forward is running.
     HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
     THINNED = enum.auto()  # The same, but it has dropped those that it can rebuild from the rest.
-    # It has them, since it wrote something that has no copy. If that was a load, they will not do.
+    # It wrote a tensor that has no copy, and has them until it has tried a recompute (rule 6).
     UNDECIDED = enum.auto()
     RELEASED = enum.auto()  # The backward will recompute them.
     KEPT = enum.auto()  # It has them for good, and has let go of the call.
@@ -87,29 +88,28 @@ class Region:
     after_backward: Callable[[], None] | None = None  # the policy's, until a backward has begun
     context: RecomputeContext | None = None  # from the user's context_fn
     _obstacle: Obstacle  # while it is undecided
+    _skips_code = False  # whether its recompute passes over parts of the function
     ran_backward = False  # whether the function itself has called backward()
     _unpacks: Sequence[Callable[[], Tensor]] = ()  # the user's for the arguments, until called
     _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
 
     def __init__(self, call: Call) -> None:
-        assert call.reach is not None and call.forward is not None
         self.phase, self.site = Phase.RECORDING, call.site
         self.call: Call | None = call  # None once the region is kept for good
         self.slots: list[weakref.ref[Slot]] = []  # in the order in which they were saved
         # For each backward call or GraphExecGroup: the tensors that no node has taken yet.
         self.recomputed: dict[object, dict[int, Tensor]] = {}
-        self._tally = None if call.row is None else Tally(call.row, call.reach)
-        if call.unpacks:
-            self._unpacks = list(call.unpacks.values())
+        self._tally = None if call.row is None else Tally(call.row, _inputs_held(call))
+        if (given := call.arguments).packed:
+            self._unpacks = [given.substituted[key].fetch for key in given.packed]
         # The rest is needed only while the forward runs. A region inside a recompute is thrown away
         # with it, and must not use up a budget.
         chosen = policy.scope.innermost()
         self._policy = policy.DEFAULT if chosen is None or is_recomputing() else chosen
-        self._thread, self._first_node = threading.get_ident(), call.forward.first_node
-        self._lasting: Container[int] = call.reach.lasting_ids()
-        self._at_each_save: Sequence[Callable[[Tensor | None], None]] = call.forward.at_each_save
+        self._thread, self._first_node = threading.get_ident(), next_sequence_number()
+        self._lasting: Container[int] = call.lasting
         self._streams = StreamLog.on(call.accelerator) if call.accelerator else None
-        self._is_watched = bool(self._at_each_save or self._streams or chosen)
+        self._is_watched = bool(self._streams or chosen)
 
     def live_slots(self) -> list[Slot]:
         """The slots whose graph nodes still exist and have not run."""
@@ -126,7 +126,7 @@ class Region:
         self, function: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> T:
         call = self._call
-        if call.options.context_fn or call.check.trace or (call.forward and call.forward.modes):
+        if call.options.context_fn or call.check.trace or call.needs_watching:
             with self.recording():
                 output = function(*args, **kwargs)
         else:  # This is the same, without the cost of the contexts.
@@ -154,7 +154,7 @@ class Region:
                 push_hooks(mark_as_checkpoint_hook(self._pack), hand_back)
                 stack.callback(pop_hooks)
                 trace = None if call.check.trace is None else call.check.trace.record_forward()
-                for each in (call.watching(), context, trace):
+                for each in (call.watching() if call.needs_watching else None, context, trace):
                     if each is not None:
                         stack.enter_context(each)
                 yield
@@ -189,8 +189,6 @@ class Region:
     def _after_save(self, slot: Slot, tensor: Tensor) -> None:
         if self._streams is not None:
             self._streams.note(tensor)
-        for watch in self._at_each_save:
-            watch(owner_of(tensor) if slot.is_parameter else None)
         if not self._policy.holds(slot):
             with unobserved():
                 self._call.check.sample_at_save(slot)
@@ -209,22 +207,20 @@ class Region:
         call, numbers = self._call, range(self._first_node, next_sequence_number())
         with unobserved():
             outputs = differentiable_outputs(output)
-            saved = {id(slot.anchor()) for slot in slots if slot.anchor}
             choice = choice_for(self.site, slots, outputs, numbers)
             if self._streams is not None:
                 self._streams.wait()
-            assert call.forward is not None
-            call.forward.held = lambda: [slot.tensor for slot in slots if slot.tensor is not None]
-            obstacle = call.seal(outputs, saved, choice.has_users_function)
-            obstacle = obstacle or (BACKWARD_INSIDE if self.ran_backward else None)
+            held = functools.partial(held_memory, slots, outputs, numbers)
+            obstacle = call.seal(held, choice.has_users_function, self.activation_bytes)
+            obstacle = BACKWARD_INSIDE if self.ran_backward else obstacle
             if choice.has_users_function:
                 give_weights_back(slots, outputs, numbers)
-            call.skips_code = (
+            self._skips_code = (
                 self.context is not None and not choice.ends_built_in and self._is_awaited()
             )
             is_too_late = obstacle is not None and obstacle.can_repeat and _has_released(slots)
-            if obstacle is not None and not (call.skips_code or is_too_late):
-                if self._may_wait(obstacle):
+            if obstacle is not None and not (self._skips_code or is_too_late):
+                if obstacle.is_provisional:
                     call.check.follow(choice, slots, outputs)
                     call.check.sample(slots)
                     self._obstacle = obstacle
@@ -243,15 +239,11 @@ class Region:
                 self._policy.at_exit(self)
             finally:
                 self._outputs = ()
-        if obstacle is not None:
+        if obstacle is not None and not obstacle.is_provisional:
             why = (
                 "budget(0) has released them" if is_too_late else "its context_fn needs a recompute"
             )
             announce_repeated(self.site, call.options, obstacle, why)
-
-    def _may_wait(self, obstacle: Obstacle) -> bool:
-        doubts, is_strict = self._call.doubts, self._call.options.on_keep == "raise"
-        return obstacle.can_repeat and not is_strict and bool(doubts and doubts.may_need_recompute)
 
     def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
         options = self._call.options
@@ -285,7 +277,7 @@ class Region:
         call = self._call
         if call.communicates or (call.is_nested and is_distributed()):
             return True
-        return call.skips_code or call.is_for_two_passes() or bool(call.doubts and call.doubts.held)
+        return self._skips_code or call.counts_on_recompute or call.writes.loadable is not None
 
     @property
     def is_selective(self) -> bool:
@@ -300,6 +292,9 @@ class Region:
         slots = self.live_slots()
         return activations_of(slots) | packed_masks_of(slots)
 
+    def activation_bytes(self) -> int:
+        return total_bytes(self.activations())
+
     def output_bytes(self) -> int:
         return total_bytes(storages_of(self._outputs))
 
@@ -307,7 +302,7 @@ class Region:
         slots, first = self.live_slots(), self._first_node
         nodes = nodes_behind(self._outputs, range(first, next_sequence_number()))
         if not is_capturing():  # A rebuilt tensor could not be checked in a CUDA graph.
-            staying, modules = storages_of(self._outputs), self._call.snapshot.modules
+            staying, modules = storages_of(self._outputs), self._call.stored.record.modules()
             proofs = attach_rebuilds(self.site, slots, nodes, first, staying, modules)
             self.thinned = Thinned(self.site, proofs)
         droppable = activations_of([slot for slot in slots if slot.rebuild is not None])
@@ -366,21 +361,23 @@ class Region:
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
-        self.phase, self._at_each_save, self._streams = phase, (), None
+        self.phase, self._streams = phase, None
         self._lasting, self._policy = (), policy.DEFAULT
 
     # ------------------------------------------------------------ in the backward
 
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
-        if self.phase is Phase.UNDECIDED and self._decide():
+        if self.phase is Phase.UNDECIDED and current_backward_id() != -1 and self._decide():
             return hand_back(slot)
-        if self.phase in _UNDER_BUDGET and (self._call.memory.streams_weights or _is_evicted(slot)):
+        if self.phase in _UNDER_BUDGET and (self._call.memory.loads_weights or _is_evicted(slot)):
             self.release()  # Its weights may be gone by now, and only a recompute would load them.
             return hand_back(slot)
         if self.phase is Phase.RECORDING:
             self._notice_own_backward()
         elif self._unpacks:
             self._discard_arguments()
+        if self.call is not None and self.phase is not Phase.RECORDING:
+            self.call.memory.has_had_backward = True
         if self.after_backward is not None:
             self._notice_backward()
         if version_of(tensor) != slot.version:
@@ -388,28 +385,36 @@ class Region:
         return tensor
 
     def _decide(self) -> bool:
-        """Release the tensors and return True if the recompute is needed, and else keep them."""
-        call, obstacle = self._call, self._obstacle
+        """Release the tensors and return True if a recompute can take their place, or keep them."""
+        call, slots, key = self._call, self.live_slots(), current_group() or current_backward_id()
         with unobserved():
-            if call.is_for_two_passes():
-                release(self.live_slots())
-                self._enter(Phase.RELEASED)
-                return True
-        self.keep()
-        if not (obstacle.is_unsure or (call.doubts and call.doubts.were_loads())):
-            announce_kept(self.site, call.options, obstacle)
-        return False
-
-    def may_be_loaded(self, slot: Slot) -> bool:
-        """Whether the recompute is trusted to bring back a saved tensor that was overwritten."""
-        if self.call is None or slot.producer is not None:
+            memory, writes = call.memory, call.writes
+            is_worth_trying = call.counts_on_recompute or is_worth_recomputing(memory, writes)
+        if is_worth_trying and not call.counts_on_recompute:
+            self._unpacks = ()
+            run = collecting(call, slots, len(self.slots), self.context)
+            if (tensors := recompute_if_exact(call, run)) is None:
+                is_worth_trying = False
+            else:
+                self._hold_for(key, tensors)
+        if not is_worth_trying:
+            self.keep()
+            announce_kept(self.site, call.options, self._obstacle)
             return False
         with unobserved():
-            return self.call.is_for_two_passes()
+            release(slots)
+        self._enter(Phase.RELEASED)
+        return True
+
+    def may_be_loaded(self, slot: Slot) -> bool:
+        """Whether the recompute may bring back a saved tensor that was overwritten (rule 5)."""
+        if (call := self.call) is None or slot.producer is not None:
+            return False
+        return call.counts_on_recompute or call.writes.loadable is not None
 
     def rebuild(self, slot: Slot) -> Tensor | None:
         """A tensor that thinning has dropped. If that fails, the region is released after all."""
-        is_streamed = self.call is not None and self.call.memory.streams_weights
+        is_streamed = self.call is not None and self.call.memory.loads_weights
         tensor = None if self.thinned is None or is_streamed else self.thinned.rebuilt(slot)
         if tensor is None:
             self.release()
@@ -431,12 +436,14 @@ class Region:
         if self.after_backward is not None:
             self._notice_backward()
         saves = None if is_recording else len(self.slots)
-        tensors = recompute(self.call, self.live_slots(), saves, self.context)
+        run = collecting(self.call, self.live_slots(), saves, self.context)
+        return self._hold_for(key, recompute_checked(self.call, run))
+
+    def _hold_for(self, key: object, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
         if key != -1:  # Else it is read outside any backward, through grad_fn._saved_...
             self.recomputed[key] = tensors
             if isinstance(key, int):
-                # A backward for only some inputs leaves tensors that no node will ask for.
-                clean_up_at_end(functools.partial(self.recomputed.pop, key, None))
+                clean_up_at_end(functools.partial(_end_backward, weakref.ref(self), key))
         return tensors
 
     def _notice_backward(self) -> None:
@@ -471,6 +478,8 @@ def hand_back(slot: Slot) -> Tensor:
         if slot.rebuild is not None and (rebuilt := region.rebuild(slot)) is not None:
             return rebuilt
         tensors = region.recompute(key)
+    if is_changed and not region.call.counts_on_recompute:  # type: ignore[union-attr]
+        raise _in_place_error(region.site, slot)
     if not isinstance(node := current_node(), PythonNode):
         tensor = tensors.pop(slot.index)
     else:  # Its backward may read ctx.saved_tensors twice, so the tensor goes when that ends.
@@ -479,6 +488,21 @@ def hand_back(slot: Slot) -> Tensor:
             slot.is_hooked = True
             node.register_hook(functools.partial(_drop, weakref.ref(region), slot.index))
     return tensor if slot.stand_in is None else slot.stand_in(tensor)
+
+
+def _inputs_held(call: Call) -> list[Tensor]:
+    """Saved-tensor hooks around the call decide where the packed ones are."""
+    tensors = call.arguments.tensors(call.stored.record)
+    return [tensor for key, tensor in tensors.items() if key not in call.arguments.packed]
+
+
+def _end_backward(reference: weakref.ref[Region], key: object) -> None:
+    """A region outlives its backward if that had only some inputs, or a result is in no loss."""
+    if (region := reference()) is not None:
+        region.recomputed.pop(key, None)
+        if region.call is not None and region.call.is_sealed:
+            with unobserved():
+                region.call.stored.let_go_of_newer_graphs()
 
 
 def _drop(reference: weakref.ref[Region], index: int, *_gradients: object) -> None:

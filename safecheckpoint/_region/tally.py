@@ -9,7 +9,6 @@ from torch import Tensor
 from .._base.tensors import StorageKey, storages_of, total_bytes
 from .._report import WITHIN_BUDGET, Row
 from .._saved.slot import Slot
-from .._state.reach import Reach
 from .._torch.modes import unobserved
 
 
@@ -27,16 +26,14 @@ def packed_masks_of(slots: Iterable[Slot]) -> set[StorageKey]:
 class Tally:
     """One region's part of its row. Call each method before the tensors go."""
 
-    def __init__(self, row: Row, reach: Reach) -> None:
+    def __init__(self, row: Row, inputs: Sequence[Tensor]) -> None:
         self._row = row
         self._released_at_save: set[StorageKey] = set()
         self._is_within_budget = False  # whether it has been counted as kept for that reason
         self._kept: set[StorageKey] = set()
         self._thinned_bytes = 0
-        arguments = [found for found in reach.tensors.values() if found.is_argument]
         with unobserved():
-            # Saved-tensor hooks around the call decide where the packed ones are held.
-            row.note_inputs([a.tensor for a in arguments if not (a.frozen and a.frozen.is_packed)])
+            row.note_inputs(inputs)
 
     def released_at_save(self, slot: Slot) -> None:
         self._released_at_save |= activations_of([slot])

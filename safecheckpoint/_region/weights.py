@@ -1,15 +1,17 @@
-"""A hand-written backward may look for an attribute on a saved weight, such as an accumulator."""
+"""The weights that a region's graph holds, also those that only a hand-written backward knows."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from .._base.graph import nodes_behind
+from .._base.tensors import memory_key, tensors_in
 from .._saved.slot import Slot
 from .._torch.nodes import hand_back_originals, is_users_function
 
 
 def give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) -> None:
+    """Such a backward may look for an attribute on a saved weight, such as an accumulator."""
     weights: dict[int, list[Tensor]] = {}
     for slot in slots:
         weight = slot.anchor() if slot.is_parameter and slot.anchor is not None else None
@@ -18,3 +20,11 @@ def give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) 
     for number, node in nodes_behind(outputs, numbers).items() if weights else ():
         if number in weights and is_users_function(node):
             hand_back_originals(node, weights[number])
+
+
+def held_memory(slots: list[Slot], outputs: list[Tensor], numbers: range) -> set[int]:
+    """The ``memory_key`` of all that the backward will read: what was saved, or put on a ctx."""
+    nodes = nodes_behind(outputs, numbers).values()
+    on_contexts = tensors_in([vars(node) for node in nodes if is_users_function(node)])
+    saved = [slot.counter() if slot.tensor is None else slot.tensor for slot in slots]
+    return {memory_key(tensor) for tensor in (*saved, *on_contexts) if tensor is not None}

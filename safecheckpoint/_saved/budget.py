@@ -6,7 +6,7 @@ for the peak.
 
 from __future__ import annotations
 
-from .._base.lessons import Lessons
+from .._base.cache import Cache
 from .._base.sizes import parse_peak, parse_size
 from .keeper import Budget
 from .peak import PeakBudget
@@ -15,7 +15,7 @@ from .policy import scope
 __all__ = ["Budget", "budget", "scope"]
 
 # One for each limit, so that a block which is entered anew for each step goes on learning.
-_by_peak = Lessons[PeakBudget]()
+_by_peak = Cache[PeakBudget]()
 
 
 def budget(size: str | float | None = None, *, peak: str | float | None = None) -> Budget:
@@ -48,5 +48,5 @@ def budget(size: str | float | None = None, *, peak: str | float | None = None) 
     # 1.0 is all of the memory and 1 is one byte, yet they would be the same key.
     key = isinstance(limit, int), limit
     if key not in _by_peak:
-        _by_peak.learn(key, PeakBudget(limit))
+        _by_peak.put(key, PeakBudget(limit))
     return _by_peak[key]

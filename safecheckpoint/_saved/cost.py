@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 
 from torch.autograd.graph import Node
 
+from .._base.cache import Cache
 from .._base.errors import Site
-from .._base.lessons import Lessons
 from .._torch.operators import operator_of, result_shape
 from .recipes import VIEWS
 from .slot import Slot
@@ -24,14 +24,14 @@ _STREAMING = 16
 # For each matrix product, the position of its left factor among the node's edges.
 _PRODUCTS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}
 
-_estimates = Lessons[int]()
+_estimates = Cache[int]()
 
 
 def estimate(site: Site, nodes: Mapping[int, Node], slots: Sequence[Slot], first_node: int) -> int:
     """In floating-point operations. ``nodes`` are the region's, by their numbers."""
     key = site, hash((*map(type, nodes.values()), *(slot.metadata for slot in slots)))
     if (total := _estimates.get(key)) is None:
-        _estimates.learn(key, total := _add_up(nodes, slots, first_node))
+        _estimates.put(key, total := _add_up(nodes, slots, first_node))
     return total
 
 

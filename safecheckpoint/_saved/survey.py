@@ -23,8 +23,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from .._base.cache import Cache
 from .._base.errors import Site
-from .._base.lessons import Lessons
 from .._base.tensors import StorageKey, readable, storages_of
 from .._torch.engine import LeafNode, leaf_tensor, sequence_number
 from .._torch.operators import (
@@ -59,7 +59,7 @@ _MOST_STEPS_IN_ALL = 32
 # What the trials of one region have shown, with a byte for each ``Rebuild.key``.
 Proofs = bytearray
 _UNTRIED, _MATCHED, STAYS = range(3)
-_proofs = Lessons[Proofs]()
+_proofs = Cache[Proofs]()
 
 
 def attach_rebuilds(
@@ -90,7 +90,7 @@ def attach_rebuilds(
     count = max((slot.index for slot in slots), default=-1) + 1
     key = site, count, hash((form, weights, layouts, tuple(map(type, nodes.values()))))
     if (proofs := _proofs.get(key)) is None:
-        _proofs.learn(key, proofs := Proofs(count))
+        _proofs.put(key, proofs := Proofs(count))
     candidates = [
         group
         for storage, group in groups.items()

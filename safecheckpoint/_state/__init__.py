@@ -1,25 +1,17 @@
-"""The state that a forward saw: recorded, rewound for the recompute, and then restored.
+"""Reading a program's state, finding what has changed in it, and writing it back.
 
-``reach/`` finds what a call can reach, and ``blocks/`` reads the modules among that. Each file in
-``kinds/`` looks after one kind of state, and ``snapshot.py`` drives them.
+This folder decides nothing: ``_call/`` says what is rewound, and when. ``walk.py`` finds what a
+call can reach. A ``Record`` is that state at one moment, and two records give a list of changes.
 """
 
-from .blocks.model import TooManyModules
-from .entries import is_plain
+from .ambient import Ambient
+from .change import MISSING, Change, Entry, Role
 from .exempt import leave_alone
-from .forward import Forward
-from .kinds.ambient import Ambient
-from .loads import Loads
+from .kinds import is_plain
 from .locks import carry_recomputing, is_recomputing
-from .names import Names
-from .reach import Reach, walk, walk_arguments
-from .reach.search import Searcher
-from .replay import Attempt, Leaves, Replay
-from .snapshot import Snapshot
-from .watch import watch_for_overwrite
+from .record import Record
 
 __all__ = [
-    "Ambient", "Attempt", "Forward", "Leaves", "Loads", "Names", "Reach", "Replay", "Searcher",
-    "Snapshot", "TooManyModules", "carry_recomputing", "is_plain", "is_recomputing", "leave_alone",
-    "walk", "walk_arguments", "watch_for_overwrite",
+    "MISSING", "Ambient", "Change", "Entry", "Record", "Role", "carry_recomputing", "is_plain",
+    "is_recomputing", "leave_alone",
 ]  # fmt: skip

@@ -1,49 +1,51 @@
-"""The one routine that rewinds a simple piece of state, and has it restored afterwards."""
+"""One difference between two records of the same state."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import enum
+from collections.abc import Hashable
+from typing import NamedTuple
 
-from .entries import amount_in, must_stand
-from .replay import Replay
+MISSING = object()  # the value of an entry that does not exist
 
-UNWRITTEN = object()
+# Tells one entry from another: the id of its holder, and its key.
+Entry = tuple[int, Hashable]
 
 
-class Place(NamedTuple):
-    """Where a piece of state is. Writing the same value twice must do no harm."""
+class Key(enum.Enum):
+    """The keys of the entries that are neither an attribute nor an item of a dict."""
 
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-    is_same: Callable[[Any, Any], bool] = operator.eq
+    ITEMS = enum.auto()  # all the items of a list, a deque or a set, which have no lasting keys
+    ORDER = enum.auto()  # the order of a dict's keys
+    CELL = enum.auto()  # the value of a closure variable
+    VALUES = enum.auto()  # a tensor's memory and values
+    REQUIRES_GRAD = enum.auto()
+
+    __hash__ = object.__hash__  # An enum's own is written in Python.
+
+
+class Role(enum.Enum):
+    """How the call comes by a value."""
+
+    ARGUMENT = enum.auto()  # It is an argument, or is inside one.
+    BUFFER = enum.auto()  # It is a tensor that a module holds directly.
+    OWNED = enum.auto()  # It is otherwise inside a module, or inside the object of a method.
+    NAMED = enum.auto()  # It is reached only through a closure or a global.
+    TAG = enum.auto()  # It is an attribute of a parameter.
+
+    __hash__ = object.__hash__
 
 
 class Change(NamedTuple):
-    name: str  # for the report
-    place: Place
-    before: object  # its value when the forward began
-    after: object = UNWRITTEN  # its value when the forward ended, if that was another
+    holder: object  # the table or the tensor
+    key: Hashable
+    old: object  # For ``Key.ITEMS`` and ``Key.ORDER`` a tuple, and for ``Key.VALUES`` a ``Values``.
+    new: object
+    role: Role
 
-    def rewind(self, replay: Replay) -> None:
-        """If it is untouched, it is only watched. See ``Replay.watch``."""
-        read, write, is_same = self.place
-        today, is_written = read(), self.after is not UNWRITTEN
-        restore = functools.partial(write, today)
-        if not is_written and is_same(today, self.before):
-            replay.watch(lambda: not is_same(read(), today), restore)
-            return
-        replay.changed(self.name)
-        replay.rewound_value(self.before)
-        if replay.attempt.rewinds(is_written):
-            replay.undo(restore)
-            write(self.before)
-        else:
-            replay.undo(functools.partial(self._undo_an_update, today, replay))
 
-    def _undo_an_update(self, today: object, replay: Replay) -> None:
-        has_grown = amount_in(self.after) > amount_in(self.before)
-        if not must_stand(self.before, today, self.place.read(), has_grown, replay):
-            self.place.write(today)
+Changes = dict[Entry, Change]
+
+# An enum's members are slow to look up, and these are needed for every value.
+ITEMS, ORDER, CELL, VALUES, REQUIRES_GRAD = Key
+ARGUMENT, BUFFER, OWNED, NAMED, TAG = Role

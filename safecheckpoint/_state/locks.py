@@ -1,8 +1,9 @@
 """Recomputes on several threads, which must not see each other's rewinding.
 
-Each recompute makes a claim. While it rewinds, the claim covers all that it might change. While it
-runs, the claim covers only what it did change, which is usually one device's random stream or
-nothing. A recompute waits for the claims of other threads that overlap with its own.
+Each recompute makes a claim. While it reads today's state, the claim covers all that it might
+change. While it runs, the claim covers only what it does change, which is usually one device's
+random stream or nothing.
+A recompute waits for the claims of other threads that overlap with its own.
 
 Threads may also wait for each other inside a region, as at a barrier. So a claim is passed over
 once its thread has stood still for a while. If that spoils the recompute, the check says so.
@@ -84,10 +85,12 @@ def carry_recomputing(function: Callable[[], T]) -> Callable[[], T]:
     return carried
 
 
-def note_forward() -> None:
+def begin_forward() -> bool:
+    """Note that this thread makes checkpointed calls. Returns ``is_recomputing()``."""
     if not this_thread.has_run_forward:
         this_thread.has_run_forward = True
         _forward_threads.add(threading.current_thread())
+    return this_thread.owner.is_recomputing
 
 
 def has_other_forwards() -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
-TABLE_KEYS = frozenset({"_parameters", "_buffers", "_modules"})
-HOOK_KEYS = MODULE_INTERNALS - TABLE_KEYS - {"training"}
+BUFFERS = "_buffers"
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that ``module.compile()`` sets
+COMPILED_FUNCTION = "_torchdynamo_orig_callable"  # and one of what ``torch.compile`` returns
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
 children_of = attrgetter("_modules")
 parameters_of, buffers_of = attrgetter("_parameters"), attrgetter("_buffers")
@@ -35,6 +36,20 @@ def has_users_forward_hook(module: nn.Module) -> bool:
     """One that is not torch's own, and so may collect features or count calls."""
     owners = (str(getattr(hook, "__module__", "")) for hook in forward_hooks(module).values())
     return not all(owner.startswith("torch.") for owner in owners)
+
+
+def keeps_statistics(kind: type) -> bool:
+    """Whether it is a BatchNorm or the like, whose buffers no code branches on."""
+    return issubclass(kind, nn.modules.batchnorm._NormBase)
+
+
+def is_compiled(kind: type) -> bool:
+    """Whether it is the wrapper that ``torch.compile`` puts around a module."""
+    return kind.__name__ == "OptimizedModule"
+
+
+def global_pre_hooks() -> dict[Any, Any]:
+    return nn.modules.module._global_forward_pre_hooks
 
 
 def is_scripted(module: nn.Module) -> bool:

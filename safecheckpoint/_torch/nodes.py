@@ -62,6 +62,11 @@ def fills_its_saves(node: object) -> bool:
     return is_understood(node) and any(part in type(node).__name__ for part in _FILLING)
 
 
+def is_custom(node: object) -> bool:
+    """Whether a node is an autograd Function's, written by hand or by the compiler."""
+    return isinstance(node, torch._C._FunctionBase)
+
+
 def is_users_function(node: object) -> bool:
     """Whether a node runs a ``backward`` that someone wrote by hand."""
     function = getattr(node, "_forward_cls", None)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._state.generators import stream_of
+from .._state.streams import stream_of
 from .._torch.modes import unobserved
 from . import variables
 from .attributes import attribute_sketches

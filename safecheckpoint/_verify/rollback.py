@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._base.tensors import readable
-from .._state.generators import stream_of
+from .._state.streams import stream_of
 from .._torch.modes import unobserved
 from .streams import global_streams
 from .variables import is_trainable

@@ -8,7 +8,7 @@ import pickle
 
 from torch import Tensor
 
-from .._state.generators import CPU_STREAM, GLOBAL_STREAMS, Stream
+from .._state.streams import CPU_STREAM, GLOBAL_STREAMS, Stream
 from .._torch.devices import accelerator_module, accelerator_type
 from .records import Sketch
 

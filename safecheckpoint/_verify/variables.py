@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._base.objects import is_a
 from .._base.parts import CONTAINERS, parts
-from .._state.generators import stream_of
+from .._state.streams import stream_of
 
 _DEPTH = 2  # as in trainer.weights[0]
 _MAX_ITEMS = 256  # that are looked at in one container, which could be a whole data set

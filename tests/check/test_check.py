@@ -145,6 +145,7 @@ DIFFERENCES = {
 @pytest.mark.parametrize(
     ("level", "caught"), [("none", 1), ("metadata", 2), ("default", 3), ("exact", 4)]
 )
+@pytest.mark.filterwarnings("ignore:.*No sample shows it")
 def test_levels(level, caught):
     noticed = []
     for name, block in DIFFERENCES.items():
@@ -153,6 +154,13 @@ def test_levels(level, caught):
         except CheckpointError:
             noticed.append(name)
     assert noticed == list(DIFFERENCES)[:caught]
+
+
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_one_element_that_no_sample_has_is_noticed(rows):
+    """The larger tensor's checksum is made of sums, and the smaller one's is a hash."""
+    with pytest.warns(CheckpointWarning, match="in a few elements"):
+        checkpoint(DIFFERENCES["one element"], leaf(rows, 100)).sum().backward()
 
 
 def test_the_error_says_where_what_why_and_what_to_do():

@@ -22,10 +22,12 @@ def error_of(function, change, *args):
 
 def test_a_dict_in_the_closure_is_named():
     settings, steady = {"optimiser": {"gain": 1.0}}, [1.0]
-    message = error_of(
-        lambda t: (t * settings["optimiser"]["gain"] * steady[0]).sin(),
-        lambda: settings["optimiser"].update(gain=2.0),
-    )
+
+    def block(t):
+        settings["optimiser"]["gain"] += 1
+        return (t * settings["optimiser"]["gain"] * steady[0]).sin()
+
+    message = error_of(block, int)
     assert "the dict 'settings' in its closure changed" in message
     assert (
         "steady" not in message
@@ -34,21 +36,25 @@ def test_a_dict_in_the_closure_is_named():
     )
 
 
-def test_an_object_in_the_closure_is_named_only_for_what_the_code_reads():
+def test_an_object_in_the_closure_is_named_only_for_what_the_code_writes():
     config, trainer = types.SimpleNamespace(gain=1.0), types.SimpleNamespace(shift=0.0, step=0)
 
-    def change():
-        config.gain, trainer.step = 2.0, 1
+    def block(t):
+        config.gain += 1
+        return (t * config.gain + trainer.shift).sin()
 
-    message = error_of(lambda t: (t * config.gain + trainer.shift).sin(), change)
-    assert "SimpleNamespace 'config'" in message and "trainer" not in message
+    message = error_of(block, lambda: setattr(trainer, "step", 1))
+    assert "SimpleNamespace.gain" in message and ".step" not in message
 
 
 def test_a_global_is_named(monkeypatch):
-    message = error_of(
-        lambda t: (t * SCHEDULE["gain"]).sin(), lambda: monkeypatch.setitem(SCHEDULE, "gain", 3.0)
-    )
-    assert "the dict 'SCHEDULE' among its globals" in message
+    monkeypatch.setitem(SCHEDULE, "gain", 1.0)
+
+    def block(t):
+        SCHEDULE["gain"] += 1
+        return (t * SCHEDULE["gain"]).sin()
+
+    assert "the dict 'SCHEDULE' among its globals" in error_of(block, int)
 
 
 def test_a_list_that_the_function_uses_up_is_named():
@@ -63,7 +69,11 @@ def test_an_argument_is_not_to_be_passed_as_an_argument():
 
 def test_a_difference_as_small_as_rounding_names_it_too():
     settings = {"gain": 1.0}
-    loss = checkpoint(lambda t: (t * settings["gain"]).sin(), leaf(dtype=torch.bfloat16)).sum()
-    settings["gain"] = 1.01
+
+    def block(t):
+        settings["gain"] += 0.01
+        return (t * settings["gain"]).sin()
+
+    loss = checkpoint(block, leaf(dtype=torch.bfloat16)).sum()
     with pytest.warns(CheckpointWarning, match="as small as rounding.*the dict 'settings'"):
         loss.backward()

@@ -67,7 +67,7 @@ def test_a_compiled_write_to_a_buffer_is_refused_only_if_differentiable():
 
     total = torch.zeros(8)
     assert_same(program, safecheckpoint.reentrant.checkpoint)
-    with pytest.raises(safecheckpoint.CheckpointError, match="differentiable values into total"):
+    with pytest.raises(safecheckpoint.CheckpointError, match="values into the tensor 'total'"):
         program(safecheckpoint.reentrant.checkpoint, torch.cos)
     assert not total.requires_grad
 

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import warnings
 
-from helpers import forget_lessons, plain, stock
+from helpers import forget_sites, plain, stock
 
 import safecheckpoint
 from safecheckpoint import CheckpointError, CheckpointWarning
@@ -78,7 +78,7 @@ def judge(seed, device="cpu"):
     is_right_on_torch = not run(spec, stock, device).differences(truth)
 
     # All the programs share one call site, which must be new to each of them.
-    forget_lessons()
+    forget_sites()
     errors._warned.clear()
     with safecheckpoint.report() as report:
         ours = run(spec, safecheckpoint.checkpoint, device)

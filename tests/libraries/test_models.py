@@ -193,7 +193,7 @@ def test_lora_on_the_experts_of_a_mixture():
         return model
 
     [row] = assert_same(program).rows
-    assert row["recomputed"] == row["calls"] - 1  # The first call is not yet watched.
+    assert row["recomputed"] == row["calls"]
 
 
 @both_kinds

@@ -174,9 +174,5 @@ def test_torch_remat(case):
         run(run(x) if case == "large buffer" else x).sum().backward()
         return x.grad, block
 
-    around = {
-        "budget": safecheckpoint.budget("1GiB"),
-        "large buffer": pytest.warns(safecheckpoint.CheckpointWarning, match="Block.state"),
-    }
-    with around.get(case, contextlib.nullcontext()):
+    with safecheckpoint.budget("1GiB") if case == "budget" else contextlib.nullcontext():
         assert_same(program)

@@ -11,7 +11,17 @@ import weakref
 
 import pytest
 import torch
-from helpers import Storages, assert_same, in_backward, leaf, loss_of, mlp, outcome, plain
+from helpers import (
+    Storages,
+    assert_same,
+    forget_sites,
+    in_backward,
+    leaf,
+    loss_of,
+    mlp,
+    outcome,
+    plain,
+)
 from own_checkpoints import BareCheckpoint, OffloadingCheckpoint, bare, named, offloading
 from torch import nn
 from torch.autograd import Function
@@ -158,17 +168,19 @@ def test_an_overwritten_input_is_an_error(patched):
         loss.backward()
 
 
-def test_what_cannot_be_replayed_is_loud(patched):
-    class Clipped(nn.Linear):
+def test_a_write_that_has_no_copy_is_right_or_loud(patched):
+    class Changing(nn.Linear):
         def forward(self, t):
             with torch.no_grad():
-                self.weight.clamp_(-1, 1)
+                self.change(self.weight)
             return super().forward(t)
 
-    with pytest.warns(CheckpointWarning, match="a write will be repeated.*weight"):
-        assert_same(training(lambda: nn.Sequential(Clipped(8, 8), nn.Dropout())), bare)
-    with safecheckpoint.options(on_keep="raise"), pytest.raises(CheckpointError, match="weight"):
-        offloading(Clipped(8, 8), leaf())
+    Changing.change = staticmethod(lambda weight: weight.clamp_(-1, 1))
+    assert_same(training(lambda: nn.Sequential(Changing(8, 8), nn.Dropout())), bare)
+    forget_sites()
+    Changing.change = staticmethod(lambda weight: weight.mul_(0.5))
+    with pytest.raises(CheckpointError, match=r"Changing\.weight"):
+        offloading(Changing(8, 8), leaf()).sum().backward()
 
 
 # ---------------------------------------------------------------- what stays as it is

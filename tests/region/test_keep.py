@@ -5,12 +5,11 @@ import warnings
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
-from helpers import assert_kept, assert_same, forget_lessons, leaf, mlp
+from helpers import assert_kept, assert_same, forget_sites, leaf, mlp
 from torch import nn
 
 from safecheckpoint import CheckpointError, CheckpointWarning, budget, checkpoint
 from safecheckpoint._state import limits
-from safecheckpoint._state.blocks import model
 from safecheckpoint._state.limits import COPIED_BYTES, MAX_ITEMS
 
 
@@ -50,7 +49,7 @@ def table_program(*options):
 @pytest.mark.parametrize("through_data", [False, True])
 def test_a_large_buffer_is_copied_at_once_or_after_one_kept_call(through_data, monkeypatch):
     assert_same(table_program(COPIED_BYTES // 4, through_data))
-    forget_lessons()
+    forget_sites()
     larger = table_program(COPIED_BYTES // 4 + 1, through_data)
     assert_kept(larger, "Table.table.*later calls will copy it")
     assert_same(larger)
@@ -124,17 +123,6 @@ def test_a_list_too_long_to_copy():
         return x.grad, len(scales)
 
     assert_kept(program, "too long to copy")
-
-
-def test_too_many_modules(monkeypatch):
-    monkeypatch.setattr(model, "MAX_MODULES", 3)
-
-    def program(ckpt):
-        net = mlp()
-        ckpt(net, leaf()).sum().backward()
-        return net
-
-    assert_kept(program, "pass the layer itself")
 
 
 def test_each_call_site_warns():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import Storages, forget_lessons, leaf, run_code
+from helpers import Storages, forget_sites, leaf, run_code
 
 from safecheckpoint import CheckpointWarning, budget, checkpoint, leave_alone, report
 from safecheckpoint._base import memory
@@ -17,7 +17,7 @@ class Device:
     """Counts the layers' activations, and a head that takes as much as four layers do."""
 
     def __init__(self, monkeypatch):
-        forget_lessons()
+        forget_sites()
         leave_alone(self)
         self.sizes, self.storages = [], Storages()
         self.base = self.mark = self.highest = 0

@@ -9,19 +9,16 @@ import pytest
 import torch
 from helpers import (
     Storages,
-    assert_kept,
     assert_same,
     leaf,
     loss_of,
     mlp,
-    outcome,
-    plain,
     recomputes,
 )
 from torch import nn
 from torch.distributions import Normal
 
-from safecheckpoint import CheckpointWarning, budget, checkpoint, report
+from safecheckpoint import CheckpointError, budget, checkpoint, report
 
 # ---------------------------------------------------------------- writes behind a flag
 
@@ -140,7 +137,7 @@ def late_teacher(teach, has_buffer=True):
 
 
 @pytest.mark.parametrize("is_read", [False, True])
-def test_a_block_out_of_focus_begins_to_write_through_data(is_read):
+def test_a_block_that_was_idle_begins_to_write_through_data(is_read):
     def teach(teacher, t):
         teacher.mean.data.lerp_(t.detach().mean(0), 0.1)
         return t - teacher.mean if is_read else t
@@ -148,12 +145,15 @@ def test_a_block_out_of_focus_begins_to_write_through_data(is_read):
     assert_same(late_teacher(teach))
 
 
-def test_a_block_out_of_focus_begins_to_update_its_weight():
+def test_a_weight_below_a_member_that_is_written_before_the_member_is_called():
+    """Until it is called, what is below a member of a long list is checked, and not rewound."""
+
     def teach(teacher, t):
         teacher[0].weight.mul_(0.5)
         return teacher(t)
 
-    assert_kept(late_teacher(teach, has_buffer=False), "parameter Linear.weight")
+    with pytest.raises(CheckpointError, match=r"parameter Linear\.weight"):
+        late_teacher(teach, has_buffer=False)(checkpoint)
 
 
 def test_a_forward_that_gives_its_module_a_new_parameter():
@@ -172,7 +172,7 @@ def test_a_forward_that_gives_its_module_a_new_parameter():
 
 
 @pytest.mark.parametrize("place", ["buffer", "parameter"])
-def test_budget_zero_repeats_a_write_that_it_cannot_undo_and_says_so(place):
+def test_budget_zero_with_a_write_that_has_no_copy(place):
     """This is right on torch's checkpoint, and was an error."""
 
     def program(ckpt):
@@ -183,18 +183,15 @@ def test_budget_zero_repeats_a_write_that_it_cannot_undo_and_says_so(place):
         loss_of(out).backward()
         return net
 
-    expected = outcome(program, plain)
-    with pytest.warns(CheckpointWarning) as caught:
-        assert outcome(program, checkpoint) == expected
-    assert "That will happen again" in str(caught[0].message)
+    assert_same(program)
 
 
 def test_a_large_table_that_was_read_is_changed_in_one_row_before_the_backward():
-    """The samples miss that row, but the change and the read were both seen."""
+    """The samples miss that row, but the checksum does not."""
     table = torch.ones(2**16, 8)
     loss = checkpoint(lambda t: (t + table).sin(), leaf(8)).sum()
     table[3] = 0
-    with pytest.warns(CheckpointWarning, match="table was changed in place.*may be wrong"):
+    with pytest.raises(CheckpointError, match="'table' in its closure was changed in place"):
         loss.backward()
 
 

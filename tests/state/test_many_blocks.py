@@ -7,7 +7,7 @@ import torch
 from helpers import assert_same, leaf, loss_of, python_calls
 from torch import nn
 
-from safecheckpoint import budget, checkpoint
+from safecheckpoint import CheckpointError, budget, checkpoint
 
 
 class Block(nn.Sequential):
@@ -51,7 +51,6 @@ def with_counter(_ckpt, blocks, i, step, t):
 
 USES = {
     "a neighbour's counter": with_counter,
-    "a neighbour's buffer": lambda c, b, i, step, t: b[i](t + b[i + 1][1].running_mean),
     "called": lambda c, blocks, i, step, t: blocks[i](t),
     "through forward": lambda c, blocks, i, step, t: blocks[i].forward(t),
     "through children": lambda c, blocks, i, step, t: blocks[i][1](blocks[i][0](t)).tanh(),
@@ -77,6 +76,12 @@ def from_the_third_step(blocks, step):
 @pytest.mark.parametrize("use", USES)
 def test_ways_to_use_a_block(use, between):
     assert_same(program_of(USES[use], between))
+
+
+def test_a_buffer_below_a_neighbour_that_is_not_called_is_checked():
+    program = program_of(lambda c, b, i, step, t: b[i](t * b[i + 1][1].running_var))
+    with pytest.raises(CheckpointError, match="other values"):
+        program(checkpoint)
 
 
 @pytest.mark.filterwarnings("ignore:.*it used another block than in earlier steps")

@@ -85,7 +85,7 @@ def test_every_way_from_a_method_to_an_attribute(method, kind):
     assert_same(program)
 
 
-def test_a_log_that_the_method_does_not_name_costs_nothing():
+def test_a_long_log_beside_a_method_costs_no_python_calls():
     """A list of 4,000 logged scalars made a step 18 times slower."""
 
     def work(logged):
@@ -95,7 +95,7 @@ def test_a_log_that_the_method_does_not_name_costs_nothing():
         train(checkpoint, owner.direct)
         return python_calls(lambda: train(checkpoint, owner.direct))
 
-    assert work(200) <= work(1) + 10
+    assert work(4000) <= work(1) + 10
 
 
 def test_a_list_that_is_an_attribute_and_an_argument_is_rewound_in_place():

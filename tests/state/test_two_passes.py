@@ -11,7 +11,7 @@ from helpers import Storages, assert_same, in_backward, leaf, loss_of, outcome, 
 from torch import nn
 
 import safecheckpoint
-from safecheckpoint import CheckpointError, CheckpointWarning, checkpoint
+from safecheckpoint import CheckpointError, checkpoint
 
 DEPTH, STEPS = 5, 3
 widths = pytest.mark.parametrize(
@@ -335,20 +335,21 @@ def test_a_statistic_that_is_overwritten_and_then_read_keeps_its_last_value(home
 
 def test_a_large_bank_that_is_only_stored_into_has_no_copy_and_keeps_its_last_values():
     def program(ckpt):
-        bank, h, activations = torch.zeros(2**16, 8), leaf(), Storages()
+        bank, activations = torch.zeros(2**16, 8), Storages()
 
         def embed(t):
             bank[:6] = t.detach()
             return activations.watch(t.sin()).cos()
 
-        for _ in range(4):
-            h = ckpt(embed, h)
-        alive = activations.alive()
-        loss_of(h).backward()
-        return bank, ckpt is plain or alive == 1
+        for _ in range(2):  # The first step holds its activations until a recompute is exact.
+            h = leaf()
+            for _ in range(4):
+                h = ckpt(embed, h)
+            alive = activations.alive()
+            loss_of(h).backward()
+        return bank, ckpt is plain or alive == 0
 
-    with pytest.warns(CheckpointWarning, match="too large to copy in advance"):
-        assert_same(program)
+    assert_same(program)
 
 
 class Stashing(nn.Linear):
@@ -406,7 +407,7 @@ def test_a_parametrization_that_comes_and_goes_writes_nothing():
         return run_stack(ckpt, blocks, 8), blocks
 
     [row] = assert_same(program).rows
-    assert row["recomputed"] == row["calls"] - 1  # The first call is not yet watched.
+    assert row["recomputed"] == row["calls"]
 
 
 class Moded(nn.Linear):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._base.errors import Obstacle, Site
-from ..._state import TooManyModules, walk
+from ..._state import Record, Role
 from ..._torch.modes import unobserved
-from ..._torch.tensors import is_parameter
 from .passes import announce
 
 _NO_FLOAT = Obstacle(
@@ -36,13 +35,8 @@ def with_a_gradient(site: Site, function: object, args: list[object]) -> list[ob
 
 
 def _trains_a_parameter(function: object, args: Sequence[object]) -> bool:
-    try:
-        reach = walk(function, args, {})
-    except TooManyModules:
-        return True
-    parameters = [found.tensor for found in reach.tensors.values() if is_parameter(found.tensor)]
-    parameters += reach.parameters()
-    return any(parameter.requires_grad for parameter in parameters)
+    (record := Record()).add((value, Role.OWNED) for value in (function, *args))
+    return any(parameter.requires_grad for parameter in record.parameters())
 
 
 def alias_of(constant: Tensor) -> Tensor:

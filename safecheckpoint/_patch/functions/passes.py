@@ -8,24 +8,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from ... import _report
 from ..._base.errors import Obstacle, Site, warn_once
 from ..._base.tensors import tensors_in, version_counter_of
-from ..._call import TOO_MANY_MODULES, Call, Rerun, recompute_checked
+from ..._call import Attempt, Call, Recomputer, recompute_checked
 from ..._check.check import of_arguments
 from ..._check.choose import Choice
 from ..._options import Options
 from ..._saved.slot import Metadata, describe, metadata_of
-from ..._state import TooManyModules
 from ..._torch.compiler import never_compiled
 from ..._torch.engine import current_node
-from ..._torch.hooks import hooks_are_active
 from ..._torch.modes import unobserved
 from ..._torch.tensors import version_of
 from ...reentrant._checkpoint.forward import uncached_casts
@@ -59,7 +55,6 @@ class _Passes:
         self.is_in_forward = True
         self.call: Call | None = None  # None if a later call is only to be run
         self.reason = "its forward did not call the callable exactly once"  # for that
-        self.repeats_a_write = False  # whether the recompute makes one that cannot be undone
         self.inputs: list[Metadata] | None = None  # those of the first call
         self.versions: list[tuple[Tensor, int]] = []  # of the same, without their memory
         self.outputs: list[Metadata] = []
@@ -86,64 +81,52 @@ class _Passes:
     ) -> object:
         with unobserved():
             held = list(map(_if_holdable, args)), {k: _if_holdable(v) for k, v in kwargs.items()}
-        options = Options.of({})
-        try:
-            call = Call(self.function, *held, options, self.site, detaches_arguments=True)
-        except TooManyModules:
-            self._meet(TOO_MANY_MODULES)
-            return self.function(*args, **kwargs)
+        call = Call(self.function, *held, Options.of({}), self.site, Recomputer.LIBRARY)
         with unobserved():
             counters = [version_counter_of(t) for t in inputs if not t.is_inference()]
             self.versions = [(counter, version_of(counter)) for counter in counters]
-            call.check.sample_arguments(dict(enumerate(inputs)))
-            call.check.sample(())
+            call.check.sample_arguments(inputs)
         call.check.expects_rounding = not torch.is_grad_enabled()
         # Only a cast without a graph does harm in the cache.
         with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts(), call.watching():
             output = self.function(*args, **kwargs)
         with unobserved():
-            obstacle = call.seal((), None, has_users_function=True)
-            # A second attempt would find the library's own random streams moved on.
-            call.has_one_attempt = True
-            # Layers such as routers count only in the pass that has gradients.
-            call.undoes_only_seen_writes = True
+            obstacle = call.seal(None, has_users_function=True)
             outputs = tensors_in(output)
             self.outputs = list(map(metadata_of, outputs))
             call.check.follow(_ONLY_OUTPUTS, (), outputs)
             call.check.sample(())
         if obstacle is None or obstacle.can_repeat:
             self.call = call
-        if obstacle is not None:
+        if obstacle is not None and not obstacle.is_provisional:
             self._meet(obstacle)
         return output
 
     def _meet(self, obstacle: Obstacle) -> None:
         """There is no graph to keep, so the library recomputes the call in any case."""
-        self.reason, self.repeats_a_write = obstacle.cause, obstacle.can_repeat
+        self.reason = obstacle.cause
         problem = "a write will be repeated" if self.call else "it is not rewound or checked"
         announce(self.site, problem, obstacle)
 
-    def _recompute(self, run: Callable[[], object], inputs: list[Tensor], rerun: Rerun) -> object:
+    def _recompute(
+        self, run: Callable[[], object], inputs: list[Tensor], attempt: Attempt
+    ) -> object:
         with unobserved():
             # A library may compress its inputs, which changes the outputs by the user's own choice.
             # An input that was overwritten is no such excuse.
-            samples = rerun.evidence.samples
+            samples = attempt.evidence.samples
             if samples is not None and all(version_of(t) == then for t, then in self.versions):
                 samples.take(of_arguments(inputs))
                 samples.join()
         torch.clear_autocast_cache()  # A cached cast belongs to another graph.
-        # A repeated write's version is put back afterwards, which autograd would take for a change
-        # to a saved tensor. It does not look at the versions of those that go through hooks.
-        hides_versions = self.repeats_a_write and not hooks_are_active()
-        with saved_tensors_hooks(Tensor.detach, lambda t: t) if hides_versions else nullcontext():
-            output = run()
+        output = attempt.run(run)
         with unobserved():
-            rerun.outputs = compared = []
+            attempt.outputs = compared = []
             for tensor, then in zip(tensors_in(output), self.outputs, strict=False):
                 # A tensor without values stands for an output that no gradient depends on.
                 compared.append(tensor if tensor.requires_grad else torch.empty(0, device="meta"))
                 if tensor.requires_grad and (now := metadata_of(tensor)) != then:
-                    rerun.evidence.other_metadata = (
+                    attempt.evidence.other_metadata = (
                         f"one of its outputs had {describe(then)} in the forward, but "
                         f"{describe(now)} when recomputed"
                     )

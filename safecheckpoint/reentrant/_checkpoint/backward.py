@@ -18,10 +18,9 @@ from torch.autograd.graph import Node
 
 from ..._base.errors import Obstacle
 from ..._base.tensors import has_graph, owner_of, tensors_in
-from ..._call import Call, Rerun, recompute_checked
+from ..._call import Attempt, Call, recompute_checked
 from ..._check.messages import mismatch_error
 from ..._saved.slot import Metadata, describe, metadata_of
-from ..._state.reach.frozen import thaw
 from ..._torch.engine import LeafNode, leaf_tensor, next_sequence_number, sequence_number
 from ..._torch.modes import unobserved
 from ..._torch.tensors import base_of, is_parameter, tensor_hooks, version_of
@@ -43,10 +42,10 @@ class Checkpointed:
     """What the node of one call knows. The forward fills it in."""
 
     call: Call
-    constants: list[tuple[weakref.ref[Tensor], str]]  # in reach and without a gradient; with names
+    constants: list[weakref.ref[Tensor]]  # the tensors in reach that need no gradient
     # For each output: its position among the returned tensors, or the place where it was stored.
     outputs: list[tuple[object, Metadata, weakref.ref[Tensor]]] = field(default_factory=list)
-    arguments: Sequence[object] = ()  # the frozen forms of the first inputs
+    arguments: Sequence[int] = ()  # the first inputs, by the ids that they had
     others: Sequence[tuple[Tensor, int]] = ()  # the other inputs, with their versions
     makes_leaves: bool = False  # whether the function may create tensors that require grad
 
@@ -84,27 +83,28 @@ class Checkpointed:
         with _hooks_suspended(inputs):
             return list((yield grad(roots, inputs, given, allow_unused=True)))
 
-    def _recompute(self, rerun: Rerun) -> tuple[list[Tensor | None], list[Tensor]]:
+    def _recompute(self, attempt: Attempt) -> tuple[list[Tensor | None], list[Tensor]]:
         """Return the outputs, and the leaves that stand for the inputs of the node."""
         # The nested grad must not run into the graph that the outer backward has yet to run.
         with unobserved():
             cut = {id(t): t.detach().requires_grad_() for t, _ in self.others if not t.is_leaf}
-        inputs = [cast(Tensor, thaw(frozen, None, rerun.replay, "")) for frozen in self.arguments]
+        thawed = attempt.replay.thawer.thawed if attempt.replay.thawer else {}
+        inputs = [cast(Tensor, thawed[key]) for key in self.arguments]
         inputs += [cut.get(id(tensor), tensor) for tensor, _ in self.others]
         torch.clear_autocast_cache()  # A cached cast belongs to the outer graph.
         first_node = next_sequence_number()
         with torch.enable_grad(), Substitute(cut) if cut else nullcontext():
-            returned = tensors_in(rerun.function())
+            returned = tensors_in(attempt.run(attempt.function))
         with unobserved():
             self._require_no_differentiable_write(first_node)
-            outputs = self._find_outputs(rerun, returned)
+            outputs = self._find_outputs(attempt, returned)
             # A tensor without values stands for an output that is not there to be compared.
-            rerun.outputs = [torch.empty(0, device="meta") if t is None else t for t in outputs]
+            attempt.outputs = [torch.empty(0, device="meta") if t is None else t for t in outputs]
             self._require_no_other_input([t for t in outputs if t is not None], inputs, first_node)
         return outputs, inputs
 
-    def _find_outputs(self, rerun: Rerun, returned: list[Tensor]) -> list[Tensor | None]:
-        function, by_place = rerun.function, dict[object, Tensor](enumerate(returned))
+    def _find_outputs(self, attempt: Attempt, returned: list[Tensor]) -> list[Tensor | None]:
+        function, by_place = attempt.function, dict[object, Tensor](enumerate(returned))
         if not all(isinstance(place, int) for place, _, _ in self.outputs):
             by_place.update(tensors_by_place(function.func, function.args, function.keywords))
         outputs: list[Tensor | None] = []
@@ -112,12 +112,12 @@ class Checkpointed:
             output = by_place.get(place)
             if output is None and isinstance(place, int):
                 problem = f"it returned only {len(returned)} tensors when it was recomputed"
-                raise mismatch_error(self.call.check, problem, self.call.clues(rerun.replay), True)
+                raise mismatch_error(self.call.check, problem, attempt.clues(), True)
             if output is original():  # The forward's is still in that place.
                 output = None
             now = metadata if output is None else metadata_of(output)
             if now != metadata and self.call.check.compares_metadata:
-                rerun.evidence.other_metadata = (
+                attempt.evidence.other_metadata = (
                     f"one of its outputs had {describe(metadata)} in the forward, but "
                     f"{describe(now)} when recomputed"
                 )
@@ -135,12 +135,13 @@ class Checkpointed:
     def _require_no_differentiable_write(self, first_node: int) -> None:
         """In compiled code the forward cannot see one. The recompute's graph shows it."""
         written = None
-        for reference, name in self.constants:
+        for reference in self.constants:
             if (tensor := reference()) is not None and is_made_since(tensor.grad_fn, first_node):
                 owner_of(tensor).detach_()
-                written = name
+                written = tensor
         if written is not None:
-            raise self.call.site.refusal("a gradient would be lost", differentiable_write(written))
+            obstacle = differentiable_write(self.call, written)
+            raise self.call.site.refusal("a gradient would be lost", obstacle)
 
     def _require_no_other_input(
         self, outputs: list[Tensor], inputs: list[Tensor], first_node: int
@@ -167,7 +168,8 @@ class Checkpointed:
                 )
 
 
-def differentiable_write(name: str) -> Obstacle:
+def differentiable_write(call: Call, tensor: Tensor) -> Obstacle:
+    name = call.names().of_tensor(id(tensor), is_parameter=False)
     return Obstacle(
         f"it wrote differentiable values into {name} in place",
         "detach them first, or return a new tensor",

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ..._base.errors import BACKWARD_INSIDE, Obstacle, Site
 from ..._base.tensors import tensors_in
-from ..._call import TOO_MANY_MODULES, Call
+from ..._call import Call, Recomputer
 from ..._check.choose import Choice
 from ..._options import Options
 from ..._saved.slot import metadata_of
-from ..._state import Reach, TooManyModules
+from ..._state import Record
 from ..._torch.engine import next_sequence_number
 from ..._torch.modes import unobserved
 from ..._torch.tensors import is_parameter, revived, version_of
@@ -39,30 +39,29 @@ def run_without_graph(
     options: Options,
 ) -> T:
     site = Site.of_call(function)
-    try:
-        call = Call(function, args, kwargs, options, site, detaches_arguments=True)
-    except TooManyModules:
-        raise site.refusal("it cannot be replayed", TOO_MANY_MODULES) from None
-    assert call.reach is not None
-    reach, first_node = call.reach, next_sequence_number()
+    call = Call(function, args, kwargs, options, site, Recomputer.EXECUTOR)
+    record, first_node = call.stored.record, next_sequence_number()
     with unobserved():
-        constants = _constants(reach)
         existing = {
             id(tensor): tensor for tensor in tensors_by_place(function, args, kwargs).values()
         }
-        existing.update((key, found.tensor) for key, found in reach.tensors.items())
-        existing.update((id(tensor), tensor) for tensor, _ in constants)
-    with torch.no_grad(), uncached_casts(), Reads(existing) as reads:
+        existing.update(
+            (id(tensor), tensor)
+            for tensor in (*record.tensors(), *record.parameters(), *call.arguments.inputs)
+        )
+    with torch.no_grad(), uncached_casts(), call.watching(), Reads(existing) as reads:
         output = function(*args, **kwargs)
     with unobserved():
-        obstacle, outputs = _obstacle_in(reads, constants), []
+        constants = _constants(record)
+        obstacle, outputs = _obstacle_in(reads, constants, call), []
         if obstacle is None:
-            node = Checkpointed(call, [(weakref.ref(tensor), name) for tensor, name in constants])
+            node = Checkpointed(call, list(map(weakref.ref, constants)))
             stored = tensors_by_place(function, args, kwargs)
             outputs = _find_outputs(node, tensors_in(output), stored, reads, first_node)
-            if sources := _find_sources(node, reach, reads, outputs, first_node):
+            if sources := _find_sources(node, record, reads, outputs, first_node):
                 _attach(node, outputs, sources, reads, first_node)
-        if obstacle := call.seal((), None, reads.met_function) or obstacle:
+        obstacle = call.seal(None, reads.met_function) or obstacle
+        if obstacle is not None and not obstacle.is_provisional:
             raise site.error(
                 "it cannot be replayed, and there is no graph to keep",
                 obstacle.cause,
@@ -74,20 +73,17 @@ def run_without_graph(
     return output
 
 
-def _constants(reach: Reach) -> list[tuple[Tensor, str]]:
-    """The tensors in reach that need no gradient, with their names."""
-    found = [(f.tensor, f.name) for f in reach.tensors.values() if not f.tensor.requires_grad]
-    for reading in (reading for visit in reach.visits for reading in visit.readings()):
-        found += zip(reading.weights(), reading.block.buffer_names, strict=False)
-    return found
+def _constants(record: Record) -> list[Tensor]:
+    """The tensors in reach that need no gradient."""
+    return [t for t in record.tensors() if not (t.requires_grad or is_parameter(t))]
 
 
-def _obstacle_in(reads: Reads, constants: list[tuple[Tensor, str]]) -> Obstacle | None:
-    """What a graph would have shown, and the snapshot cannot see."""
+def _obstacle_in(reads: Reads, constants: list[Tensor], call: Call) -> Obstacle | None:
+    """What a graph would have shown, and the record cannot see."""
     if reads.called_backward:
         return BACKWARD_INSIDE
-    written = (name for tensor, name in constants if id(tensor) in reads.results)
-    return next(map(differentiable_write, written), None)
+    written = (differentiable_write(call, t) for t in constants if id(t) in reads.results)
+    return next(written, None)
 
 
 def _find_outputs(
@@ -114,28 +110,18 @@ def _find_outputs(
 
 
 def _find_sources(
-    node: Checkpointed, reach: Reach, reads: Reads, outputs: list[Tensor], first_node: int
+    node: Checkpointed, record: Record, reads: Reads, outputs: list[Tensor], first_node: int
 ) -> list[Tensor]:
     """The node's inputs: the arguments, then the other differentiable tensors that it read."""
-    arguments = {
-        key: found
-        for key, found in reach.tensors.items()
-        if found.is_replaced and found.tensor.requires_grad
-    }
-    # The recompute gets copies of the arguments, but its closure still has the originals.
+    given = node.call.arguments
+    recorded = {id(tensor): tensor for tensor in (*record.tensors(), *given.inputs)}
+    arguments = {key: recorded[key] for key in given.substituted if recorded[key].requires_grad}
     others = {
-        key: tensor
+        id(tensor): tensor
         for tensor in revived(reads.sources.values())
-        if (
-            (key := id(tensor)) not in arguments
-            or arguments[key].is_named
-            or arguments[key].is_owned
-        )
-        and not is_made_since(tensor.grad_fn, first_node)
+        if id(tensor) not in arguments and not is_made_since(tensor.grad_fn, first_node)
     }
-    parameters = [found.tensor for found in reach.tensors.values() if is_parameter(found.tensor)]
-    parameters += reach.parameters()
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    parameters = [parameter for parameter in record.parameters() if parameter.requires_grad]
     # TorchScript and compiled code read their parameters unseen.
     was_blind = reads.met_unknown or not all(map(reads.is_known, outputs))
     if was_blind and not any(id(parameter) in others for parameter in parameters):
@@ -143,11 +129,11 @@ def _find_sources(
     # Leaves that have died, or that the walk did not find, may be its own: the recompute will then
     # make new ones.
     node.makes_leaves = reads.sources_seen > len(reads.sources) or any(
-        key not in reach.tensors and not is_parameter(tensor) for key, tensor in others.items()
+        key not in recorded and not is_parameter(tensor) for key, tensor in others.items()
     )
-    node.arguments = [found.frozen for found in arguments.values()]
+    node.arguments = list(arguments)
     node.others = [(tensor, version_of(tensor)) for tensor in others.values()]
-    sources = (*(found.tensor for found in arguments.values()), *others.values())
+    sources = (*arguments.values(), *others.values())
     return list(map(substituted, sources))
 
 

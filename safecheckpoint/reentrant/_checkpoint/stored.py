@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from ..._base.objects import is_a
 from ..._base.parts import parts
-from ..._state.entries import is_plain
-from ..._state.limits import ATOMS, MAX_NESTING, MAX_VALUES
-from ..._state.names import is_torchs, uses_of
+from ..._state.kinds import ATOMS, global_names, has_own_globals, is_plain
+from ..._state.limits import MAX_VALUES
 from ..._torch.modules import MODULE_INTERNALS, forward_hooks, forward_pre_hooks, module_tables
 
 _NEWEST_ITEMS = 256  # of a long list
+_LONGEST_PLACE = 24
 
 
 def tensors_by_place(
@@ -36,7 +36,7 @@ def tensors_by_place(
         place, value = queue.popleft()
         if is_a(value, Tensor):
             found[place] = value
-        elif id(value) not in seen and len(place) < 2 * MAX_NESTING:
+        elif id(value) not in seen and len(place) < _LONGEST_PLACE:
             seen[id(value)] = value
             queue += [((*place, key), v) for key, v in _parts(value) if type(v) not in ATOMS]
     return found
@@ -72,10 +72,10 @@ def _parts_of_function(function: FunctionType) -> Iterable[tuple[Hashable, objec
             found.append((name, cell.cell_contents))
         except ValueError:  # It is not assigned yet.
             continue
-    if is_torchs(function):
+    if not has_own_globals(function):
         return found
-    namespace, uses = function.__globals__, uses_of(function.__code__)
-    for name in (*uses.globals, *sorted(uses.assigned)):
+    namespace = function.__globals__
+    for name in global_names(function.__code__):
         value = namespace.get(name)
         # Following imported functions would lead through whole libraries.
         if not is_a(value, FunctionType) or value.__globals__ is namespace:

@@ -1,0 +1,116 @@
+"""What one attempt rewinds (rule 2). Making a plan changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from .._base.site_memory import SiteMemory
+from .._state import Change, Entry, Record, Role
+from .._state.change import REQUIRES_GRAD, VALUES, Changes
+from .._state.tensors import kind_key
+from .call import Call, Recomputer
+from .writes import Way, Writes, has_no_copy, tensor_in, values_in
+
+
+class Plan(NamedTuple):
+    way: Way
+    rewound: Changes  # the entries that get the forward's values
+    left: Changes  # those that differ too, and keep today's
+    untried: Sequence[Way]  # the ways that rewind other entries, and may still be tried
+    has_choice: bool  # whether there is more than one way to try
+    # Tells the group of statistics, if nothing else differs and they are rewound at once.
+    statistics: Hashable = None
+
+
+USUAL = Plan(Way.AS_TORCH, {}, {}, (), False)  # Nothing differs, so there is one way.
+
+
+def make_plan(
+    call: Call,
+    writes: Writes,
+    record: Record,
+    changes: Changes,
+    substitutes: Container[int],
+    other_state: Sequence[Way],
+    tried: Sequence[Way],
+    way: Way | None,
+) -> Plan:
+    """
+    Args:
+        changes: all that differs from the record today.
+        substitutes: the ids of the stand-ins that must take an argument's place.
+        other_state: the ways that rewind a context variable, or a stream under rule 8.
+        way: the one to use. By default it is the likeliest that has not been tried.
+    """
+    memory = call.memory
+    needs: dict[Entry, Way] = {}
+    for entry, change in changes.items():
+        need = _first_way_to_rewind(entry, change, writes, memory)
+        if (need := Way.AS_TORCH if id(change.old) in substitutes else need) is not None:
+            needs[entry] = need
+    ways = sorted({Way.AS_TORCH, *needs.values(), *other_state})
+    statistics = None
+    if way is None and tried:
+        way = next((each for each in ways if each not in tried), tried[-1])
+    elif way is None:
+        statistics = None if other_state else _statistics(changes, needs, writes, record)
+        if statistics is not None and not memory.statistics.get(statistics, True):
+            statistics = None
+        way = Way.UPDATES if statistics is not None else _first_way(call, writes)
+    way = max((each for each in ways if each <= way), default=Way.AS_TORCH)
+    rewound = {entry: changes[entry] for entry, need in needs.items() if need <= way}
+    left = {entry: change for entry, change in changes.items() if entry not in rewound}
+    untried = [each for each in ways if each != way and each not in tried] if call.can_retry else ()
+    return Plan(way, rewound, left, untried, len(ways) > 1 and call.can_retry, statistics)
+
+
+def _first_way(call: Call, writes: Writes) -> Way:
+    memory = call.memory
+    if memory.loads_weights or memory.takes_back:
+        return Way(memory.way or Way.AS_TORCH)
+    if call.recomputer is not Recomputer.LIBRARY and not call.can_retry:
+        return Way.FLAGS  # Only what the forward saw is sure to give its result.
+    if memory.way is not None:
+        return Way(memory.way)
+    # Outputs can agree while gradients do not, as with a straight-through estimator's temperature.
+    if call.recomputer is not Recomputer.HOOKS:
+        return Way.UPDATES
+    # On an accelerator an index past the end kills the process, so that attempt must not be made.
+    return Way.UPDATES if writes.advances_an_argument else Way.AS_TORCH
+
+
+def _first_way_to_rewind(
+    entry: Entry, change: Change, writes: Writes, memory: SiteMemory
+) -> Way | None:
+    if change.key is REQUIRES_GRAD:  # It decides what is saved, so it counts as a setting.
+        return Way.AS_TORCH
+    if has_no_copy(change):
+        return None
+    if (write := writes.entries.get(entry)) is not None:
+        # Code may act on every tenth call, and write something that has no copy (rule 7). But a
+        # counter at 0 may stand for set-up.
+        is_counter = memory.counters and write.before and counter_key(change) in memory.counters
+        return Way.AS_TORCH if is_counter else write.way
+    if entry in writes.outputs or entry in memory.second_pass_entries or change.role is Role.TAG:
+        return None
+    return Way.OTHERS
+
+
+def counter_key(change: Change) -> Hashable:
+    """The same for that counter in each block of a model."""
+    return kind_key(tensor_in(change)) if change.key is VALUES else change.key
+
+
+def _statistics(
+    changes: Changes, needs: Mapping[Entry, Way], writes: Writes, record: Record
+) -> Hashable:
+    """The sizes of the statistics, if the ways differ in those alone. Otherwise None."""
+    sizes = []
+    for entry, need in needs.items():
+        if need is not Way.AS_TORCH:
+            write = writes.entries.get(entry)
+            if not (write.is_statistic if write else entry[0] in record.statistics()):
+                return None
+            sizes.append(values_in(changes[entry])[0].size)
+    return tuple(sizes) or None

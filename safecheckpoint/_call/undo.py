@@ -1,0 +1,109 @@
+"""Which of a recompute's writes stand, and which are undone (rules 4, 5 and 7).
+
+Each function here only answers a question about one change, from today's value to the new one.
+"""
+
+from __future__ import annotations
+
+import enum
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._base.objects import is_a
+from .._state import MISSING, Change, Entry, limits
+from .._state.change import ITEMS, ORDER, REQUIRES_GRAD, VALUES, Changes
+from .._state.tensors import size_of
+from .writes import Write, Writes, is_output, is_unset, summary
+
+
+class Effect(enum.Enum):
+    """What one write of a recompute is, beside the writes of its forward."""
+
+    REPEAT = enum.auto()  # The forward made it too.
+    TAKE_BACK = enum.auto()  # It goes the other way than the forward's, so that they are a pair.
+    OUTPUT = enum.auto()  # It is in the function's closure or its globals.
+    STRAY = enum.auto()  # The forward left that entry as it was.
+
+
+def effect_of(entry: Entry, change: Change, writes: Writes, is_recorded: bool) -> Effect:
+    """``is_recorded`` says that the holder was in the forward's record, and so is not its work."""
+    if is_output(change):
+        return Effect.OUTPUT
+    if change.key is ORDER or change.key is REQUIRES_GRAD:
+        return Effect.REPEAT if change.key is ORDER or entry in writes.entries else Effect.STRAY
+    if (write := writes.entries.get(entry)) is not None:
+        return Effect.TAKE_BACK if _takes_back(write, change) else Effect.REPEAT
+    is_key_added_or_removed = change.old is MISSING or change.new is MISSING
+    # A forward that adds a key may add another the next time. Other forwards have added the rest.
+    if not is_recorded or (entry[0] in writes.grown and is_key_added_or_removed):
+        return Effect.TAKE_BACK if is_removal(change) else Effect.REPEAT
+    return Effect.STRAY
+
+
+def _takes_back(write: Write, change: Change) -> bool:
+    before, after = write.before, write.after
+    today, now = summary(change.key, change.old), summary(change.key, change.new)
+    if type(before) is type(after) is type(today) is type(now) is int:
+        if change.key is ITEMS:
+            return (after - before) * (now - today) < 0  # type: ignore[operator]
+        return after - before == today - now != 0  # type: ignore[operator]
+    return is_unset(now) and not is_unset(today) and not is_unset(after)
+
+
+def is_removal(change: Change) -> bool:
+    if change.key is ITEMS:
+        return len(change.new) < len(change.old)  # type: ignore[arg-type]
+    return change.new is MISSING
+
+
+def appended(change: Change) -> tuple[object, ...]:
+    """The items that were added to the end of a list, if nothing else has changed in it."""
+    old: Any = change.old
+    new: Any = change.new
+    return new[len(old) :] if change.key is ITEMS and all(map(is_, old, new)) else ()
+
+
+def is_update(change: Change) -> bool:
+    """Whether a write made a list longer, or gave a number or a tensor a new value."""
+    if change.key is VALUES or appended(change):
+        return True
+    return type(change.new) in (int, float) or _is_small_tensor(change.new)
+
+
+def is_second_step(change: Change, write: Write | None) -> bool:
+    """Whether it has moved a whole number on by as much as the forward did."""
+    if write is None or change.key is ITEMS or change.key is ORDER:
+        return False
+    numbers: Any = (*write[:2], summary(change.key, change.old), summary(change.key, change.new))
+    before, after, today, now = numbers
+    return set(map(type, numbers)) == {int} and now - today == after - before and now != after
+
+
+def tracks_loads(change: Change, write: Write | None) -> bool:
+    """Whether it may record which weights are loaded. A counter, a log or a statistic does not."""
+    if change.key is VALUES:
+        is_number = type(summary(change.key, change.new)) is int
+        return write is None or (is_number and summary(change.key, change.new) == write.after)
+    if items := appended(change):
+        return not any(type(item) is float or is_a(item, Tensor) for item in items)
+    is_statistic = type(change.new) is float or _is_small_tensor(change.new)
+    return write is None or not (is_statistic or is_second_step(change, write))
+
+
+def _is_small_tensor(value: object) -> bool:
+    return type(value) is Tensor and size_of(value) <= limits.SMALL_BYTES
+
+
+class Effects(NamedTuple):
+    """All that a recompute has written so far."""
+
+    changes: Changes
+    kinds: dict[Entry, Effect]
+
+    def of(self, effect: Effect) -> Changes:
+        return {entry: self.changes[entry] for entry, kind in self.kinds.items() if kind is effect}
+
+
+NO_EFFECTS = Effects({}, {})

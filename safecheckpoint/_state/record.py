@@ -1,0 +1,232 @@
+"""A record: all the state that one call can reach, at one moment.
+
+It has a part for each module or object that the call leads to, and one for whatever else is in its
+arguments and its closure. A module is walked once. While a part of it lives and is still accurate,
+all the calls share that; a later step finds the same tables again by a ``Route``.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._base.cache import Cache, Latest
+from .._base.samples import Samples
+from .._torch.tensors import is_parameter
+from . import exempt, limits
+from .change import NAMED, OWNED, REQUIRES_GRAD, VALUES, Changes, Role
+from .kinds import ATOMS
+from .reach import Notes, Reach
+from .route import Route
+from .tables import Tables, write
+from .tensors import Tensors, Values, put_back
+from .walk import USUAL_DEPTH, Depth, Found, Walk
+
+
+class Part:
+    """It is never changed, so calls can share it."""
+
+    __slots__ = ("__weakref__", "notes", "reach", "roots", "source", "tables", "tensors")
+
+    def __init__(self, tables: Tables, tensors: Tensors, source: object = None) -> None:
+        """``source`` is what it was made from, which must live for as long as it is shared."""
+        self.reach, self.notes = tables.reach, tables.notes
+        self.tables, self.tensors, self.source = tables, tensors, source
+        self.roots: Sequence[Found] = ()  # the modules and objects at which a call's own walk ended
+
+    @classmethod
+    def of(cls, reach: Reach, notes: Notes, source: object = None) -> Part:
+        tensors = Tensors.of(reach.tensors, notes.tensor_roles, notes.limits)
+        return cls(Tables(reach, notes), tensors, source)
+
+    def now(self) -> Part:
+        tables, tensors = self.tables.now(), self.tensors.now()
+        is_same = tables is self.tables and tensors is self.tensors
+        return self if is_same else Part(tables, tensors, self.source)
+
+
+@dataclass(eq=False, slots=True)
+class _Walked:
+    """What is kept of the last walk from a module or an object. It holds none of the program's."""
+
+    latest: weakref.ref[Part]
+    notes: Notes
+    route: Route
+    signature: bytes  # of its tables
+    atoms: bytes  # whether each value in that is an atom
+
+    def part_for(self, root: object) -> Part | None:
+        """None if a new walk would find other tables or tensors."""
+        if (latest := self.latest()) is not None:
+            if (part := latest.now()) is latest:
+                return part
+            is_alike = part.tables is latest.tables
+        elif (found := self.route.follow()) is not None:
+            part, is_alike = Part.of(Reach(*found), self.notes, root), False
+        else:
+            return None
+        is_alike = is_alike or part.tables.signature == self.signature
+        if not (is_alike or self._has_only_new_atoms(part)):
+            return None
+        self.latest = weakref.ref(part)
+        return part
+
+    def _has_only_new_atoms(self, part: Part) -> bool:
+        """A counter that has moved on leads nowhere new."""
+        then, now = memoryview(self.signature).cast("Q"), part.tables.held()
+        if len(then) != len(now):
+            return False
+        moved = list(compress(count(), map(ne, then, map(id, now))))
+        return all(self.atoms[n] and type(now[n]) in ATOMS for n in moved)
+
+
+_walked: Cache[_Walked] = Cache()
+_own: Latest[Part] = Latest()
+
+
+def _identity(found: Found) -> Hashable:
+    value, _, role, _ = found
+    if type(value) is MethodType:  # Each ``self.run`` is a new object.
+        return id(value.__func__), id(value.__self__), role
+    return id(value), role
+
+
+class Record:
+    __slots__ = ("depth", "parts")
+
+    def __init__(self, depth: Depth = USUAL_DEPTH, parts: Iterable[Part] = ()) -> None:
+        self.depth, self.parts = depth, list(parts)
+
+    # ------------------------------------------------------------ reading
+
+    def add(self, values: Iterable[tuple[object, Role]]) -> None:
+        """Record all that these values lead to."""
+        others: list[Found] = []
+        roots: list[Found] = []
+        for value, role in values:
+            if type(value) is MethodType and value.__func__ is nn.Module.__call__:
+                value = value.__self__
+            if issubclass(type(value), nn.Module):
+                roots.append((value, 0, role, limits.ROOM))
+            elif type(value) not in ATOMS:
+                others.append((value, 0, role, limits.ROOM))
+        for root in (*roots, *self._add_own(others)) if others else roots:
+            self._add_root(root, ())
+
+    def _add_own(self, values: list[Found]) -> Sequence[Found]:
+        """Returns the roots that they lead to. A model gives each layer the same mask and so on."""
+        key = *map(_identity, values), self.depth, exempt.revision
+        if (part := _own.find(key)) is None or part.now() is not part:
+            walk = Walk(self.depth, stops_at_roots=True).run(values)
+            part = _own.share(key, Part.of(walk.reach, walk.notes(), values))
+            part.roots = walk.roots
+        self.parts.append(part)
+        return part.roots
+
+    def _add_root(self, root: Found, members: Container[int]) -> None:
+        value, _, role, room = root
+        if id(value) in exempt.whole:
+            return
+        if issubclass(type(value), nn.Module):
+            role, room = OWNED, limits.ROOM
+        key = id(value), role, room, id(value) in members, self.depth, exempt.revision
+        if (last := _walked.get(key)) is None or (part := last.part_for(value)) is None:
+            walk = Walk(self.depth, False, members).run([(value, 0, role, room)])
+            part = Part.of(walk.reach, walk.notes(), value)
+            atoms = bytes(map(ATOMS.__contains__, map(type, part.tables.held())))
+            route, signature = walk.route(), part.tables.signature
+            _walked.put(key, _Walked(weakref.ref(part), part.notes, route, signature, atoms))
+        self.parts.append(part)
+
+    def listener(self, then: Callable[[int], None]) -> Callable[[nn.Module], None]:
+        """What adds a module as it is called. ``then`` gets the position of the new part."""
+        known, members = set(map(id, self.modules())), set(map(id, self.members()))
+
+        def add_module(module: nn.Module) -> None:
+            if id(module) not in known:
+                first = len(self.parts)
+                self._add_root((module, 0, OWNED, limits.ROOM), members)
+                for part in self.parts[first:]:
+                    known.update(map(id, part.reach.modules))
+                    members.update(map(id, part.reach.members))
+                then(first)
+
+        return add_module
+
+    def now(self) -> Record:
+        """This very object, unless something has changed."""
+        parts = list(map(Part.now, self.parts))
+        return self if parts == self.parts else Record(self.depth, parts)
+
+    def read_device(self, first: int, clones: bool, is_close: bool | None) -> None:
+        """Have the parts from ``first`` on copy or sample their tensors on an accelerator."""
+        for number, part in enumerate(self.parts):
+            if number >= first and (tensors := part.tensors).on_device:
+                tensors = tensors.with_clones() if clones else tensors
+                tensors = tensors if is_close is None else tensors.with_samples(is_close)
+                self.parts[number] = Part(part.tables, tensors, part)
+
+    def changes(self, later: Record) -> Changes:
+        """``later`` must come from this record's ``now``, and may have had parts added."""
+        found: Changes = {}
+        for then, now in zip(self.parts, later.parts, strict=False):
+            changes = {} if then.tables is now.tables else then.tables.changes(now.tables)
+            if then.tensors is not now.tensors:
+                changes |= then.tensors.changes(now.tensors)
+            for entry, change in changes.items():
+                # Two parts can hold one list. It is then the call's own if either says so.
+                if entry not in found or (found[entry].role is NAMED is not change.role):
+                    found[entry] = change
+        return found
+
+    # ------------------------------------------------------------ what is in it
+
+    def modules(self) -> list[nn.Module]:
+        return [module for part in self.parts for module in part.reach.modules]
+
+    def members(self) -> list[nn.Module]:
+        return [module for part in self.parts for module in part.reach.members]
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors.tensors]
+
+    def parameters(self) -> list[Tensor]:
+        """Also those of the members of long lists, which may not have been recorded."""
+        below = [parameter for member in self.members() for parameter in member.parameters()]
+        return [*filter(is_parameter, self.tensors()), *below]
+
+    def statistics(self) -> set[int]:
+        return set().union(*[part.notes.statistics for part in self.parts])
+
+    def samples(self) -> list[Samples]:
+        return [part.tensors.samples for part in self.parts if part.tensors.samples]
+
+    def clones(self) -> Iterator[tuple[Tensor, Values]]:
+        """The tensors that have a copy on an accelerator."""
+        for part in self.parts:
+            for n in part.tensors.clones or ():
+                yield part.tensors.tensors[n], part.tensors.values(n)
+
+    def ids(self) -> set[int]:
+        """Those of its tables and its tensors."""
+        found: set[int] = set()
+        for part in self.parts:
+            found.update(map(id, (*part.reach.tables, *part.reach.namespaces)), part.tensors.ids)
+        return found
+
+
+def restore(values: Sequence[tuple[Any, Hashable, Any]]) -> None:
+    """Give each entry, as (holder, key, value), that value. Doing it again does no harm."""
+    put_back([(holder, value) for holder, key, value in values if key is VALUES])
+    for holder, key, value in values:
+        if key is REQUIRES_GRAD:
+            holder.requires_grad = value
+        elif key is not VALUES:
+            write(holder, key, value)
