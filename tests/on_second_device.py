@@ -78,6 +78,27 @@ def one_wait():
     assert Pretend.transfers == before + 1
 
 
+def one_wait_for_each_region_that_counts():
+    """Its weights used to go to the host, in case the counter was a flag that guards a write."""
+
+    class Counting(nn.Linear):
+        def forward(self, t):
+            self.steps += 1
+            return super().forward(t * self.steps).tanh()
+
+    layers = [Counting(512, 512).to(NAME) for _ in range(5)]
+    for layer in layers:
+        layer.register_buffer("steps", to_device(torch.zeros((), dtype=torch.long)))
+    for _ in range(3):
+        h = start = to_device(leaf(4, 512))
+        before = Pretend.transfers
+        for layer in layers:
+            h = checkpoint(layer, h)
+        torch.autograd.grad(h, start, torch.ones_like(h))
+    assert Pretend.transfers <= before + len(layers) + 1
+    assert [int(to_cpu(layer.steps)) for layer in layers] == [3] * 5
+
+
 def late_error():
     h = checkpoint(lambda t: (t + is_recomputing()).sin(), to_device(leaf()))
     with pytest.raises(CheckpointError, match="other values"):
@@ -408,6 +429,7 @@ def audit():
 
 GROUPS = {
     "basics": [attention, random, buffers, autocast, one_wait, one_wait_after_the_first_step,
+               one_wait_for_each_region_that_counts,
                late_error, strided_sample, one_time_setup, offloading, argument_is_only_read,
                opaque_wrapper, capture, rows_left_unwritten, frozen_parameter_written_through_data,
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,

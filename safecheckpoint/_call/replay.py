@@ -13,17 +13,27 @@ from torch import Tensor
 from .._base.objects import is_a
 from .._state import Change, Entry, Record
 from .._state.calls import listening
-from .._state.change import ITEMS, ORDER, VALUES, Changes
+from .._state.change import ITEMS, NAMED, ORDER, VALUES, Changes
 from .._state.context import changed_variables, context_with
 from .._state.frozen import Thawer
 from .._state.hooks import Hooks
 from .._state.record import restore
 from .._torch.modes import unobserved
+from .._torch.modules import forward_hooks
 from .call import Call
 from .plan import USUAL, make_plan
 from .surroundings import Today
 from .uncopied import Loads
-from .undo import NO_EFFECTS, Effect, Effects, appended, effect_of, is_removal, tracks_loads
+from .undo import (
+    NO_EFFECTS,
+    Effect,
+    Effects,
+    appended,
+    collects_tensors,
+    effect_of,
+    is_removal,
+    tracks_loads,
+)
 from .writes import Way, Writes, has_no_copy, is_move, programs_own
 
 T = TypeVar("T")
@@ -43,6 +53,7 @@ class Replay:
     _strays = _NO_CHANGES  # at that moment
     _is_untouched = False  # whether it is known to have left all as it is today
     _hooks: Hooks | None = None
+    _behind_hooks: Record | None = None  # what the modules' forward hooks can reach
     _undo: list[_Value] | None = None
 
     def __init__(
@@ -86,6 +97,11 @@ class Replay:
         # Today's values may lead to objects that the forward never met, or has only made.
         if new := [change for change in self.plan.left.values() if change.key is not VALUES]:
             self._today.add((change.new, change.role) for change in new)
+        # An attempt that saves too few tensors runs the hooks after the last save, and then fails.
+        tables = map(forward_hooks, self.record.modules()) if self.plan.untried else ()
+        if hooks := [hook for table in filter(None, tables) for hook in table.values()]:
+            self._behind_hooks = Record()
+            self._behind_hooks.add((hook, NAMED) for hook in hooks)
 
     def rewind(self) -> tuple[list[Hashable], list[str]]:
         """Returns what other threads' recomputes must wait for, and the settings' names."""
@@ -184,6 +200,9 @@ class Replay:
 
     def _to_undo(self, stands: bool, was_cut_off: bool) -> list[_Value]:
         changes, kinds = self.effects(self._today)
+        if not stands and (then := self._behind_hooks) is not None:
+            collected = {e: c for e, c in then.changes(then.now()).items() if collects_tensors(c)}
+            changes, kinds = collected | changes, dict.fromkeys(collected, Effect.OUTPUT) | kinds
         if not (changes or self.loads or self.call.accelerator):
             return []
         undo: dict[Entry, _Value] = {
@@ -202,8 +221,8 @@ class Replay:
     def _stands(
         self, entry: Entry, change: Change, effect: Effect, stands: bool, was_cut_off: bool
     ) -> bool:
-        if effect is Effect.OUTPUT:  # Another attempt will need what this one has taken out.
-            return stands or not is_removal(change)
+        if effect is Effect.OUTPUT:  # Another attempt will take out the same, or collect it again.
+            return stands or not (is_removal(change) or collects_tensors(change))
         if change.key is ORDER:
             return False
         if self.loads_weights:  # Its loads cannot be undone, so what tracks them must stand too.

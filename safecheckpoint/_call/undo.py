@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._base.objects import is_a
+from .._base.tensors import tensors_in
 from .._state import MISSING, Change, Entry, limits
 from .._state.change import ITEMS, ORDER, REQUIRES_GRAD, VALUES, Changes
 from .._state.tensors import size_of
@@ -65,6 +65,11 @@ def appended(change: Change) -> tuple[object, ...]:
     return new[len(old) :] if change.key is ITEMS and all(map(is_, old, new)) else ()
 
 
+def collects_tensors(change: Change) -> bool:
+    """Whether it has appended a tensor, as a hook that collects features does."""
+    return any(tensors_in(item) for item in appended(change))
+
+
 def is_update(change: Change) -> bool:
     """Whether a write made a list longer, or gave a number or a tensor a new value."""
     if change.key is VALUES or appended(change):
@@ -87,7 +92,7 @@ def tracks_loads(change: Change, write: Write | None) -> bool:
         is_number = type(summary(change.key, change.new)) is int
         return write is None or (is_number and summary(change.key, change.new) == write.after)
     if items := appended(change):
-        return not any(type(item) is float or is_a(item, Tensor) for item in items)
+        return not any(type(item) in (float, Tensor) for item in items)
     is_statistic = type(change.new) is float or _is_small_tensor(change.new)
     return write is None or not (is_statistic or is_second_step(change, write))
 

@@ -150,7 +150,10 @@ class Tensors:
             self.windows.pop(n, None)
             if limit == UNREAD:
                 continue
-            if data.is_cpu and (span := span_of(data)) is not None:
+            if not data.nbytes:  # A memory may start empty. A weight that is empty is away.
+                if limit != SAMPLED and data is not _NOTHING:
+                    self.memories[n], self.windows[n] = data.data, memoryview(b"")
+            elif data.is_cpu and (span := span_of(data)) is not None:
                 if is_borrowed(data):
                     if not _can_read(data):
                         continue
@@ -297,7 +300,7 @@ def put_back(pairs: Iterable[tuple[Tensor, Values]]) -> None:
         if memory is None or contents is None:
             continue
         span = span_of(memory) if is_cpu else None
-        if (span is None or is_borrowed(memory)) and not _can_read(memory):
+        if memory.nbytes and (span is None or is_borrowed(memory)) and not _can_read(memory):
             continue  # An offloader has freed it, and will fill it again when it is needed.
         data = tensor if is_dense(tensor) else _inside(tensor)
         if data is not _NOTHING and _place(data) != _place(memory):

@@ -8,9 +8,11 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from helpers import Storages, assert_same, plain
+from helpers import Storages, assert_same, plain, python_calls
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import safecheckpoint
 
 pytestmark = pytest.mark.usefixtures("patched")
 both_kinds = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
@@ -175,6 +177,21 @@ def test_two_adapters_with_summed_losses(autocast, reentrant):
         return model
 
     assert_same(program)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_llama_step_makes_no_more_python_calls_than_on_torch(has_lora):
+    """With LoRA it made 3.5 times as many, and a GPU waits for those."""
+    model = prepare(llama(), safecheckpoint.checkpoint, reentrant=False)
+    if has_lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+
+    def calls():
+        return min(python_calls(lambda: loss_of(model).backward()) for _ in range(3))
+
+    ours = calls()
+    safecheckpoint.unpatch()
+    assert ours <= calls()
 
 
 def test_lora_on_the_experts_of_a_mixture():
