@@ -84,7 +84,7 @@ def checkpoint(
         use_reentrant: accepted and ignored; every value runs the same engine.
         preserve_rng_state: accepted; random streams are rewound with either value.
         context_fn: returns two context managers, for the forward and for the recompute.
-        determinism_check: ``"default"`` (metadata and sampled values), ``"metadata"``,
+        determinism_check: ``"default"`` (metadata, samples and a checksum), ``"metadata"``,
             ``"exact"`` or ``"none"``. ``None`` follows ``safecheckpoint.options``.
         debug: make an error show the first operator at which the two passes differ.
         early_stop: end the recompute once it has everything that the backward needs.

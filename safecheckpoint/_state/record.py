@@ -21,7 +21,7 @@ from .._base.cache import Cache, Latest
 from .._base.samples import Samples
 from .._torch.tensors import is_parameter
 from . import exempt, limits
-from .change import NAMED, OWNED, REQUIRES_GRAD, VALUES, Changes, Role
+from .change import ARGUMENT, NAMED, OWNED, REQUIRES_GRAD, VALUES, Changes, Role
 from .kinds import ATOMS
 from .reach import Notes, Reach
 from .route import Route
@@ -170,7 +170,9 @@ class Record:
         for number, part in enumerate(self.parts):
             if number >= first and (tensors := part.tensors).on_device:
                 tensors = tensors.with_clones() if clones else tensors
-                tensors = tensors if is_close is None else tensors.with_samples(is_close)
+                if is_close is not None:  # A mask is no state, but a cache's tensors are.
+                    skipped = ARGUMENT if part.notes.is_own else None
+                    tensors = tensors.with_samples(is_close, skipped)
                 self.parts[number] = Part(part.tables, tensors, part)
 
     def changes(self, later: Record) -> Changes:

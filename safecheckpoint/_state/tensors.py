@@ -205,15 +205,15 @@ class Tensors:
         copy_all((clone, self.memories[n]) for n, clone in clones.items())
         return replace(self, clones=clones) if clones else self
 
-    def with_samples(self, is_close: bool) -> Tensors:
-        """Sample those on an accelerator that have no copy, as far as they are the call's state.
+    def with_samples(self, is_close: bool, skipped: Role | None = None) -> Tensors:
+        """Sample those on an accelerator that have no copy, and whose role is not ``skipped``.
 
         A close look is at all of them, and misses no element of a small one.
         """
         chosen = self.on_device
         if not is_close:
             chosen = [n for n in chosen if n not in self.memories]
-            chosen = [n for n in chosen if self.roles[n] is not Role.ARGUMENT]
+            chosen = [n for n in chosen if self.roles[n] is not skipped]
             chosen = sorted(chosen, key=lambda n: self.forms[n])[: limits.MAX_SAMPLED]
         samples = Samples(is_exact=False)
         for n in chosen:

@@ -107,17 +107,15 @@ class Spec:
     @property
     def is_left_alone(self):
         """Whether docs/guarantees.md says that a recompute may write this state again."""
-        is_long_list = self.kind == "tensors" and self.size > 16
+        is_long_list = self.kind == "tensors" and self.size > 32
         return self.home in CLOSURE_HOMES and (
             self.write == "by rebinding" or self.kind in PYTHON_VALUES or is_long_list
         )
 
     def is_past_a_limit(self, device):
         """Whether docs/guarantees.md lists this write among those that can go unseen."""
-        if self.is_random:  # The recompute leaves out a shift of one row, which samples can miss.
-            is_in_closure = self.flag == "on the trainer" and self.called_as == "closure"
-            is_rewound = self.flag != "out of reach" and not is_in_closure
-            return not is_rewound and self.is_sparse and self.batch_rows > CHUNK_ROWS
+        if self.is_random:
+            return False
         if self.kind in ("list", "dict"):
             return self.size > 4096 and self.is_sparse
         if self.kind == "array":
@@ -125,8 +123,6 @@ class Spec:
         if ".data" not in self.write:
             return False
         if self.home == "argument" and device != "cpu":
-            return True
-        if self.kind == "tensors" and self.size > 256:
             return True
         is_unowned = self.home == "closure variable" and device != "cpu"
         is_only_sampled = self.size > MIB or self.home == "frozen parameter" or is_unowned
