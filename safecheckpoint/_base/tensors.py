@@ -69,12 +69,6 @@ def is_borrowed(data: Tensor) -> bool:
     return data.is_cpu and not data.untyped_storage().resizable()
 
 
-def is_lent(data: Tensor) -> bool:
-    """Whether a CPU tensor's memory is borrowed, or is shared with another process."""
-    storage = data.untyped_storage()
-    return not storage.resizable() or storage.is_shared()
-
-
 def safely_readable(tensor: Tensor) -> Tensor | None:
     """``readable`` for a tensor that no operator has just used, whose owner may have let it go."""
     data = readable(tensor)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, type)
 
@@ -55,13 +54,6 @@ def leave_alone(obj: object, *attribute_names: str) -> None:
     else:
         whole.add(key)
     revision += 1
-
-
-def selection(owner: object, names: frozenset[str] | None) -> Callable[[object], bool] | None:
-    """A test for the attributes among ``names`` that are not left alone. None stands for all."""
-    if (left := attributes.get(id(owner))) is None:
-        return None if names is None else names.__contains__
-    return (lambda key: key not in left) if names is None else (names - left).__contains__
 
 
 def _forget(key: int) -> None:
