@@ -28,7 +28,7 @@ from . import clues
 from .call import Call, Recomputer
 from .replay import Replay
 from .surroundings import SETTINGS
-from .undo import NO_EFFECTS, Effect, is_update
+from .undo import NO_EFFECTS, Effect
 from .writes import Way, tensor_in, values_in
 
 T = TypeVar("T")
@@ -168,11 +168,13 @@ class Attempt:
             self._reach_verdict(Verdict(check, evidence, self.clues()))
         self.effects = effects = replay.effects()
         if effects.changes and not replay.loads_weights:
-            strays = effects.of(Effect.STRAY)
-            if strays and not have_others_run(replay.surroundings.clocks):
-                has_taken_back = Effect.TAKE_BACK in effects.kinds.values()
-                self.has_strayed = any(map(is_update, strays.values())) and not has_taken_back
-                clues.warn_of_lasting_writes(replay, strays)
+            has_others_changes = not replay.changes.keys() <= replay.writes.entries.keys()
+            is_odd = not {Effect.REPEAT, Effect.OUTPUT}.issuperset(effects.kinds.values())
+            if is_odd and not have_others_run(replay.surroundings.clocks):
+                self.has_strayed = effects.may_come_from_todays_data(
+                    replay.writes, has_others_changes
+                )
+                clues.warn_of_lasting_writes(replay, effects.of(Effect.STRAY))
 
     def _reach_verdict(self, verdict: Verdict) -> None:
         """No choice, no wait: an accelerator's verdict can be left to the end of the backward."""

@@ -47,6 +47,7 @@ class Call:
     writes = NO_WRITES
     is_sealed = False
     adds_hooks = False
+    has_moved_weights = False  # A cast or a move may happen only once, so the site learns nothing.
     has_members = False  # whether the record leaves out some modules until they are called
     hidden_writes: HiddenWrites | None = None
     # The record as the forward left it, with its changes, if it has changed only statistics.
@@ -163,7 +164,7 @@ class Call:
         obstacle = self.surroundings.seal()
         obstacle = self.arguments.seal() or self._watch.find(changes, self.names, held) or obstacle
         if changes:
-            memory.loads_weights |= obstacle is None and any(map(is_move, changes.values()))
+            self.has_moved_weights = obstacle is None and any(map(is_move, changes.values()))
             changes = programs_own(changes, record)
             self.writes = Writes.of(changes, record, held)
             if self.writes.uncopied and obstacle is None:
@@ -206,7 +207,8 @@ class Call:
     @property
     def counts_on_recompute(self) -> bool:
         """Whether the program is known to need what its recompute writes."""
-        return bool(self.memory.loads_weights or self.memory.takes_back or not self.options.rewind)
+        is_known = self.memory.loads_weights or self.memory.takes_back or self.has_moved_weights
+        return is_known or not self.options.rewind
 
     @property
     def can_retry(self) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._base.site_memory import SiteMemory
 from .._state import Change, Entry, Record, Role
-from .._state.change import REQUIRES_GRAD, VALUES, Changes
+from .._state.change import CELL, REQUIRES_GRAD, VALUES, Changes
 from .._state.tensors import kind_key
 from .call import Call, Recomputer
-from .writes import Way, Writes, has_no_copy, tensor_in, values_in
+from .writes import Way, Writes, has_no_copy, is_output, tensor_in, values_in
 
 
 class Plan(NamedTuple):
@@ -46,7 +45,7 @@ def make_plan(
     memory = call.memory
     needs: dict[Entry, Way] = {}
     for entry, change in changes.items():
-        need = _first_way_to_rewind(entry, change, writes, memory)
+        need = _first_way_to_rewind(entry, change, writes, call)
         if (need := Way.AS_TORCH if id(change.old) in substitutes else need) is not None:
             needs[entry] = need
     ways = sorted({Way.AS_TORCH, *needs.values(), *other_state})
@@ -67,7 +66,7 @@ def make_plan(
 
 def _first_way(call: Call, writes: Writes) -> Way:
     memory = call.memory
-    if memory.loads_weights or memory.takes_back:
+    if call.counts_on_recompute:
         return Way(memory.way or Way.AS_TORCH)
     if call.recomputer is not Recomputer.LIBRARY and not call.can_retry:
         return Way.FLAGS  # Only what the forward saw is sure to give its result.
@@ -80,9 +79,8 @@ def _first_way(call: Call, writes: Writes) -> Way:
     return Way.UPDATES if writes.advances_an_argument else Way.AS_TORCH
 
 
-def _first_way_to_rewind(
-    entry: Entry, change: Change, writes: Writes, memory: SiteMemory
-) -> Way | None:
+def _first_way_to_rewind(entry: Entry, change: Change, writes: Writes, call: Call) -> Way | None:
+    memory = call.memory
     if change.key is REQUIRES_GRAD:  # It decides what is saved, so it counts as a setting.
         return Way.AS_TORCH
     if has_no_copy(change):
@@ -94,7 +92,15 @@ def _first_way_to_rewind(
         return Way.AS_TORCH if is_counter else write.way
     if entry in writes.outputs or entry in memory.second_pass_entries or change.role is Role.TAG:
         return None
+    if is_output(change) and type(change.new) is bool and not _is_variable(change):
+        # Such a flag, as in a trainer's state, often tells the function which pass it is in.
+        return Way.FLAGS if call.can_retry else None
     return Way.OTHERS
+
+
+def _is_variable(change: Change) -> bool:
+    holder = change.holder
+    return change.key is CELL or (type(holder) is dict and "__builtins__" in holder)
 
 
 def counter_key(change: Change) -> Hashable:

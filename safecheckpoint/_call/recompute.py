@@ -166,7 +166,8 @@ def _remember(call: Call, attempt: Attempt) -> None:
         memory.usual_finding = max(memory.usual_finding, attempt.finding)
     for entry, effect in effects.kinds.items():
         change, write = effects.changes[entry], call.writes.entries.get(entry)
-        if effect is Effect.STRAY or (effect is Effect.OUTPUT and entry not in call.writes.outputs):
+        is_own = effect is Effect.STRAY and entry not in replay.undone
+        if is_own or (effect is Effect.OUTPUT and entry not in call.writes.outputs):
             memory.second_pass_entries.add(entry)
         elif entry in plan.left and not memory.loads_weights and is_second_step(change, write):
             memory.counters.add(counter_key(change))

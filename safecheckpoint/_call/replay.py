@@ -53,8 +53,11 @@ class Replay:
     _strays = _NO_CHANGES  # at that moment
     _is_untouched = False  # whether it is known to have left all as it is today
     _hooks: Hooks | None = None
-    _behind_hooks: Record | None = None  # what the modules' forward hooks can reach
-    _undo: list[_Value] | None = None
+    # What the modules' forward hooks can reach, if they may run where torch's would not.
+    _hooks_at_start: Record | None = None
+    _hooks_at_last_save: Record | None = None
+    undone: Mapping[Entry, _Value] = {}  # what ``restore`` writes
+    _has_decided = False  # on that
 
     def __init__(
         self, call: Call, unpacked: Mapping[int, Tensor], tried: Sequence[Way], way: Way | None
@@ -97,11 +100,13 @@ class Replay:
         # Today's values may lead to objects that the forward never met, or has only made.
         if new := [change for change in self.plan.left.values() if change.key is not VALUES]:
             self._today.add((change.new, change.role) for change in new)
-        # An attempt that saves too few tensors runs the hooks after the last save, and then fails.
-        tables = map(forward_hooks, self.record.modules()) if self.plan.untried else ()
-        if hooks := [hook for table in filter(None, tables) for hook in table.values()]:
-            self._behind_hooks = Record()
-            self._behind_hooks.add((hook, NAMED) for hook in hooks)
+        if self.plan.untried:  # An attempt that saves too few tensors runs to the end, and fails.
+            self._hooks_at_start = self._record_forward_hooks()
+
+    def _record_forward_hooks(self) -> Record | None:
+        tables = list(filter(None, map(forward_hooks, self.record.modules())))
+        (record := Record()).add((hook, NAMED) for table in tables for hook in table.values())
+        return record if tables else None
 
     def rewind(self) -> tuple[list[Hashable], list[str]]:
         """Returns what other threads' recomputes must wait for, and the settings' names."""
@@ -172,6 +177,7 @@ class Replay:
             # ``log.clear()`` looks like taking back, until the function has filled the log again.
             self.has_seemed_to_take_back = Effect.TAKE_BACK in effects.kinds.values()
             if self._strays or (self.has_seemed_to_take_back and memory.takes_back is None):
+                self._hooks_at_last_save = self._record_forward_hooks()
                 return True
         has_lost_a_hook = self._hooks is not None and self._hooks.are_fewer()
         if has_lost_a_hook or self.call.surroundings.ambient.has_strayed():
@@ -190,21 +196,19 @@ class Replay:
             stands: whether the backward goes on with this attempt. If not, it leaves no trace.
             was_cut_off: whether it was stopped although it was midway.
         """
-        if self._undo is None:
-            self._undo = self._to_undo(stands, was_cut_off)
-        if self._undo:
-            restore(self._undo)
+        if not self._has_decided:
+            self.undone, self._has_decided = self._to_undo(stands, was_cut_off), True
+        if self.undone:
+            restore(list(self.undone.values()))
         if self._hooks is not None:
             self._hooks.remove_new()
         self.surroundings.restore(stands and not was_cut_off)
 
-    def _to_undo(self, stands: bool, was_cut_off: bool) -> list[_Value]:
+    def _to_undo(self, stands: bool, was_cut_off: bool) -> dict[Entry, _Value]:
         changes, kinds = self.effects(self._today)
-        if not stands and (then := self._behind_hooks) is not None:
-            collected = {e: c for e, c in then.changes(then.now()).items() if collects_tensors(c)}
-            changes, kinds = collected | changes, dict.fromkeys(collected, Effect.OUTPUT) | kinds
-        if not (changes or self.loads or self.call.accelerator):
-            return []
+        hooks = self._hooks_at_last_save if stands else self._hooks_at_start
+        if not (changes or hooks or self.loads or self.call.accelerator):
+            return {}
         undo: dict[Entry, _Value] = {
             (id(t), VALUES): (t, VALUES, c) for t, c in self._today.clones()
         }
@@ -214,9 +218,12 @@ class Replay:
                 continue
             if self._stands(entry, change, kinds[entry], stands, was_cut_off):
                 del undo[entry]
+        for entry, change in hooks.changes(hooks.now()).items() if hooks else ():
+            if appended(change) if stands else collects_tensors(change):
+                undo.setdefault(entry, (change.holder, change.key, change.old))
         for tensor, backup in self.loads.backups() if self.loads else ():
             undo[id(tensor), VALUES] = tensor, VALUES, backup
-        return [each for (key, _), each in undo.items() if key not in self.loaded]
+        return {entry: value for entry, value in undo.items() if entry[0] not in self.loaded}
 
     def _stands(
         self, entry: Entry, change: Change, effect: Effect, stands: bool, was_cut_off: bool
@@ -231,9 +238,11 @@ class Replay:
         if not stands:
             return False
         if effect is Effect.STRAY and entry in self._strays:
-            # A push and its pop may end with the forward's value, where the caller has set another.
-            is_reset = entry in self.changes and change.new is self.changes[entry].old
-            return not (is_reset or was_cut_off)
+            if was_cut_off or (callers := self.changes.get(entry)) is None:
+                return not was_cut_off
+            # The caller's write wins if this one has set it back, or refilled a dropped cache.
+            is_refilled = callers.new is None and type(change.new) is not int
+            return not (change.new is callers.old or is_refilled)
         if effect is Effect.TAKE_BACK:
             return self.call.memory.takes_back is not False
         return effect is Effect.STRAY

@@ -46,8 +46,6 @@ def _takes_back(write: Write, change: Change) -> bool:
     before, after = write.before, write.after
     today, now = summary(change.key, change.old), summary(change.key, change.new)
     if type(before) is type(after) is type(today) is type(now) is int:
-        if change.key is ITEMS:
-            return (after - before) * (now - today) < 0  # type: ignore[operator]
         return after - before == today - now != 0  # type: ignore[operator]
     return is_unset(now) and not is_unset(today) and not is_unset(after)
 
@@ -97,6 +95,10 @@ def tracks_loads(change: Change, write: Write | None) -> bool:
     return write is None or not (is_statistic or is_second_step(change, write))
 
 
+def _is_whole_number(change: Change) -> bool:
+    return change.key is not ITEMS and type(summary(change.key, change.new)) is int
+
+
 def _is_small_tensor(value: object) -> bool:
     return type(value) is Tensor and size_of(value) <= limits.SMALL_BYTES
 
@@ -106,6 +108,17 @@ class Effects(NamedTuple):
 
     changes: Changes
     kinds: dict[Entry, Effect]
+
+    def may_come_from_todays_data(self, writes: Writes, has_others_changes: bool) -> bool:
+        """Rule 7: whether it has made an update that it might not make with more rewound."""
+        if taken_back := self.of(Effect.TAKE_BACK):
+            # An index into a ring of two goes up in the forward, and down in the next call.
+            are_numbers = all(_is_whole_number(change) for change in taken_back.values())
+            return are_numbers and not has_others_changes
+        # A function that fills a tape in one pass and reads it in the other knows its pass.
+        tapes = [entry for entry in (*writes.entries, *writes.outputs) if entry[1] is ITEMS]
+        is_replaying = any(entry not in self.changes for entry in tapes)
+        return any(map(is_update, self.of(Effect.STRAY).values())) and not is_replaying
 
     def of(self, effect: Effect) -> Changes:
         return {entry: self.changes[entry] for entry, kind in self.kinds.items() if kind is effect}

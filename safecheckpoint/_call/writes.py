@@ -19,6 +19,8 @@ from .._state.tensors import Tensors, Values, is_anothers_write
 from .._torch.distributed import is_distributed
 from .._torch.tensors import is_parameter, is_wrapper
 
+_COUNTER_TYPES = torch.int64, torch.int32
+
 
 class Way(enum.IntEnum):
     """How much data an attempt rewinds (rule 2). Each way includes those before it."""
@@ -155,6 +157,8 @@ def summary(key: object, value: Any) -> object:
         if is_number and not value.memory.is_floating_point():
             return int.from_bytes(value.contents, "little", signed=True)
         return (value.version,)
+    if type(value) is Tensor and value.dtype in _COUNTER_TYPES and is_dense(value):
+        return int(value) if value.is_cpu and value.numel() == 1 else (id(value),)
     return value if type(value) in ATOMS or value is MISSING else (id(value),)
 
 

@@ -26,5 +26,5 @@ def held_memory(slots: list[Slot], outputs: list[Tensor], numbers: range) -> set
     """The ``memory_key`` of all that the backward will read: what was saved, or put on a ctx."""
     nodes = nodes_behind(outputs, numbers).values()
     on_contexts = tensors_in([vars(node) for node in nodes if is_users_function(node)])
-    saved = [slot.counter() if slot.tensor is None else slot.tensor for slot in slots]
+    saved = [slot.tensor if slot.anchor is None else slot.anchor() for slot in slots]
     return {memory_key(tensor) for tensor in (*saved, *on_contexts) if tensor is not None}

@@ -285,9 +285,13 @@ class Walk:
 
     def _add_array(self, found: Found, _kind: Kind) -> None:
         array, _, role, _ = found
-        if array.flags.writeable:
-            with contextlib.suppress(TypeError, ValueError):  # torch lacks its dtype or strides.
-                self._push([torch.from_numpy(array)], id(array), role, 1)
+        if not array.flags.writeable:
+            return
+        # torch has no negative strides, and few kernels for other dtypes than these.
+        view = array[(*(slice(None, None, -1 if step < 0 else 1) for step in array.strides), ...)]
+        with contextlib.suppress(TypeError, ValueError):  # It holds objects or long records.
+            view = view if view.dtype.kind in "bifc" else view.view(f"i{view.itemsize}")
+            self._push([torch.from_numpy(view)], id(array), role, 1)
 
     def _add_generator(self, found: Found, _kind: Kind) -> None:
         self.reach.generators.append(found[0])
