@@ -6,11 +6,8 @@ and the check must then bear that out. The rules are those in ``_call/__init__.p
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-
-from torch import Tensor
 
 from .cache import Cache
 from .errors import Site
@@ -38,23 +35,28 @@ class SiteMemory:
     # Rule 4: whether its recompute takes back a write of its forward. None until one seems to.
     takes_back: bool | None = None
 
-    # Rule 5: whether it loads weights, and the last weight that it wrote at each address.
+    # Rule 5: whether it loads weights.
     loads_weights: bool = False
-    weights_written: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)
 
     # Rule 6: for each kind of tensor that it writes, whether a recompute is exact without a copy.
     needs_no_copy: dict[Hashable, bool] = field(default_factory=dict)
     copied: frozenset[Hashable] = frozenset()  # the kinds that its calls copy beforehand
     hides_writes: bool = False  # whether only an accelerator's values have shown a write
     replaces_tensors: bool = False  # whether it has put another value in a large tensor's place
+    others_replace_tensors: bool = False  # whether other code does that before its backward
 
     # Rule 7: whether its function can tell the passes apart, and what only its recomputes write.
     knows_its_pass: bool = False
     second_pass_entries: set[Hashable] = field(default_factory=set)
 
+    @property
+    def needs_reads(self) -> bool:
+        """Whether its forwards must find out which large tensors they read, to let the rest go."""
+        return self.replaces_tensors or self.others_replace_tensors
+
     def trim(self) -> None:
         """Keys with an address or a size in them would pile up in a long run."""
-        for table in (self.statistics, self.weights_written, self.second_pass_entries):
+        for table in (self.statistics, self.second_pass_entries):
             if len(table) > _MOST_KEYS:
                 table.clear()
 

@@ -48,15 +48,15 @@ NOTE [The rules]. The code cites them by number.
 
 7. If the recompute has written something that the forward did not, it runs on past its last save,
    in case that is a push whose pop is still to come. If an update remains, it is tried again with
-   more rewound. If it still remains, the function knows which pass it is in, and it stands. The same
-   test is made of a number that it has counted back. ::
+   more rewound. If it still remains, the function knows which pass it is in, and it stands. The
+   same test is made of a number that it has counted back. ::
 
        if self.calls % 10 == 0: self.average += h    # undone, by rewinding self.calls
        self.turn = 1 - self.turn                     # undone, by rewinding self.turn
        if is_recomputing(): self.cursor += 1         # stands
 
 8. A random stream that moved while another thread ran may be that thread's. It is then data, under
-   rule 2. ::
+   rule 2. So may a dict's new key, which is then never undone. ::
 
        random.shuffle(batch)    # in a loader thread, which must not repeat its numbers
 

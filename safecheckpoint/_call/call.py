@@ -127,7 +127,7 @@ class Call:
 
     @property
     def needs_watching(self) -> bool:
-        return self.has_members or self.memory.replaces_tensors
+        return self.has_members or self.memory.needs_reads
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -135,7 +135,7 @@ class Call:
         with ExitStack() as stack:
             if self.has_members:
                 stack.enter_context(listening(self.stored.record.listener(self._follow)))
-            if self.memory.replaces_tensors:
+            if self.memory.needs_reads:
                 with unobserved():
                     self._reads = Reads(filter(is_large, self.stored.record.tensors()))
                 stack.enter_context(self._reads)
@@ -168,8 +168,8 @@ class Call:
             changes = programs_own(changes, record)
             self.writes = Writes.of(changes, record, held)
             if self.writes.uncopied and obstacle is None:
-                written = self.writes.uncopied
-                obstacle = uncopied.meet_write(memory, written, self.names(), activation_bytes())
+                names = self.names()
+                obstacle = uncopied.meet_write(memory, self.writes, names, activation_bytes())
         if self._collectives is not None:
             # A hand-written Function may reach the other ranks by means that torch does not count.
             is_uncounted = has_users_function and torch.distributed.get_world_size() > 1
@@ -184,13 +184,16 @@ class Call:
     def _let_go(self, changes: Changes) -> None:
         """Hold no more than torch's checkpoint does, and nothing that has a graph."""
         record, written, given = self.stored.record, self.writes.entries, self.arguments
-        unneeded: set[int] = set()
+        replaced, unneeded = set[int](), set[int]()
         if changes or self._reads:
             replaced, unneeded = replaced_tensors(changes)
-            unneeded |= replaced & self._reads.unread if self._reads else set()
+            if (reads := self._reads) is not None:
+                may_be_replaced = reads.unread if self.memory.others_replace_tensors else replaced
+                unneeded |= may_be_replaced & reads.unread
             self.memory.replaces_tensors, self._reads = bool(replaced), None
         frozen = given.let_go(written) if given.substituted else {}
-        copies = []
+        # A replaced tensor needs no copy beside itself.
+        copies = [key for key in replaced if (key, VALUES) not in written]
         for part in record.parts:
             if unneeded or part.notes.computed:
                 for tensor in part.reach.tensors:

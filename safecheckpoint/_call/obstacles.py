@@ -17,7 +17,7 @@ from .._state import limits
 from .._state.change import VALUES, Changes
 from .._state.locks import has_other_forwards
 from .._state.names import Names
-from .._state.record import Part
+from .._state.part import Part
 from .._torch.devices import rnn_dropout_is_hidden
 from .._torch.distributed import is_distributed
 from .._torch.tensors import version_of

@@ -20,7 +20,7 @@ from .attempt import Attempt
 from .call import Call
 from .plan import counter_key
 from .undo import Effect, is_second_step
-from .writes import Way
+from .writes import Way, stores_large_tensor
 
 T = TypeVar("T")
 
@@ -152,6 +152,10 @@ def _remember(call: Call, attempt: Attempt) -> None:
     memory.has_had_backward, plan = True, replay.plan
     if not (plan.has_choice or effects.changes or call.writes.uncopied or replay.has_moved_weights):
         return
+    if not memory.others_replace_tensors:
+        own = call.writes.entries.keys() | call.writes.outputs
+        others = (change for entry, change in plan.left.items() if entry not in own)
+        memory.others_replace_tensors = any(map(stores_large_tensor, others))
     is_right = attempt.stands and attempt.finding < Finding.DIFFERENT
     memory.loads_weights |= is_right and replay.loads_weights
     if call.writes.uncopied:

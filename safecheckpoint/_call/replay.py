@@ -18,6 +18,8 @@ from .._state.context import changed_variables, context_with
 from .._state.frozen import Thawer
 from .._state.hooks import Hooks
 from .._state.record import restore
+from .._state.threads import have_others_run
+from .._state.walk import parts_of
 from .._torch.modes import unobserved
 from .._torch.modules import forward_hooks
 from .call import Call
@@ -28,6 +30,7 @@ from .undo import (
     NO_EFFECTS,
     Effect,
     Effects,
+    adds_or_removes_key,
     appended,
     collects_tensors,
     effect_of,
@@ -151,6 +154,8 @@ class Replay:
         changes = since.changes(now)
         self.has_moved_weights |= any(map(is_move, changes.values()))
         changes = programs_own(changes, since)
+        if (clocks := self.surroundings.clocks) and changes and have_others_run(clocks):
+            changes = self._without_others_keys(changes, since)
         has_new_parts = len(since.parts) > len(self.record.parts)
         recorded = self.record.ids() if changes and has_new_parts else None
         kinds = {
@@ -160,6 +165,17 @@ class Replay:
         if since is self._today:  # The rewinding itself is then among the changes.
             kinds |= dict.fromkeys(kinds.keys() & self.plan.rewound.keys(), Effect.REPEAT)
         return Effects(changes, kinds)
+
+    def _without_others_keys(self, changes: Changes, record: Record) -> Changes:
+        """Rule 8: a dict's key that came or went may be the work of a thread that fills a cache."""
+        owners = [owner for part in record.parts for owner in part.reach.owners]
+        attributes = {id(table) for owner in owners for table in parts_of(owner)}
+        ours = self.writes.entries.keys() | self.plan.rewound.keys()
+        return {
+            entry: change
+            for entry, change in changes.items()
+            if entry in ours or entry[0] in attributes or not adds_or_removes_key(change)
+        }
 
     @property
     def loads_weights(self) -> bool:

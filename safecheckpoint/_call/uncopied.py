@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Hashable, Iterator, Sequence
 
 from torch import Tensor
 
+from .._base.cache import Latest
 from .._base.errors import Obstacle
 from .._base.samples import Samples
 from .._base.site_memory import SiteMemory
@@ -20,18 +20,23 @@ from .._state.tensors import Tensors, Values, kind_key, size_of
 from .._torch.tensors import is_parameter
 from .writes import Writes
 
+# By call site and address. A weak reference to the weight itself would make ``swap_tensors`` raise.
+_last_writes: Latest[Writes] = Latest()
+
 
 def meet_write(
-    memory: SiteMemory, written: Sequence[Tensor], names: Names, activation_bytes: int
+    memory: SiteMemory, writes: Writes, names: Names, activation_bytes: int
 ) -> Obstacle | None:
     """Until a recompute has been tried, later calls hold whichever is smaller: a copy or those."""
-    for weight in written:
+    for weight in (written := writes.uncopied):
         # Two weights that take turns in one piece of memory are being streamed through it.
         if is_parameter(weight) and is_dense(weight) and (address := weight.data_ptr()):
-            other = memory.weights_written.get(address, lambda: None)()
-            is_shared = other is not None and other is not weight and other.data_ptr() == address
-            memory.loads_weights |= is_shared
-            memory.weights_written[address] = weakref.ref(weight)
+            if (last := _last_writes.find(key := (id(memory), address))) is not None:
+                others = (
+                    other for other in last.uncopied if other is not weight and is_dense(other)
+                )
+                memory.loads_weights |= any(other.data_ptr() == address for other in others)
+            _last_writes.share(key, writes)
     untried = [tensor for tensor in written if not memory.needs_no_copy.get(kind_key(tensor))]
     if memory.loads_weights or not untried:
         return None

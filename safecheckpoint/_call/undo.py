@@ -35,9 +35,8 @@ def effect_of(entry: Entry, change: Change, writes: Writes, is_recorded: bool) -
         return Effect.REPEAT if change.key is ORDER or entry in writes.entries else Effect.STRAY
     if (write := writes.entries.get(entry)) is not None:
         return Effect.TAKE_BACK if _takes_back(write, change) else Effect.REPEAT
-    is_key_added_or_removed = change.old is MISSING or change.new is MISSING
     # A forward that adds a key may add another the next time. Other forwards have added the rest.
-    if not is_recorded or (entry[0] in writes.grown and is_key_added_or_removed):
+    if not is_recorded or (entry[0] in writes.grown and adds_or_removes_key(change)):
         return Effect.TAKE_BACK if is_removal(change) else Effect.REPEAT
     return Effect.STRAY
 
@@ -48,6 +47,10 @@ def _takes_back(write: Write, change: Change) -> bool:
     if type(before) is type(after) is type(today) is type(now) is int:
         return after - before == today - now != 0  # type: ignore[operator]
     return is_unset(now) and not is_unset(today) and not is_unset(after)
+
+
+def adds_or_removes_key(change: Change) -> bool:
+    return change.old is MISSING or change.new is MISSING
 
 
 def is_removal(change: Change) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._base.objects import is_a
 from .._base.tensors import is_dense, memory_key, owner_of, readable, tensors_in
 from .._state import MISSING, Change, Entry, Record, Role, limits
-from .._state.change import ITEMS, NAMED, ORDER, VALUES, Changes
+from .._state.change import ITEMS, NAMED, ORDER, VALUES, Changes, Key
 from .._state.kinds import ATOMS
 from .._state.tensors import Tensors, Values, is_anothers_write
 from .._torch.distributed import is_distributed
@@ -39,7 +39,7 @@ class Write(NamedTuple):
     is_statistic: bool  # whether code is unlikely to branch on it, so that rewinding is harmless
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Writes:
     entries: Mapping[Entry, Write] = field(default_factory=dict)
     outputs: Collection[Entry] = ()  # those in its closure and its globals (rule 4)
@@ -126,13 +126,20 @@ def is_output(change: Change) -> bool:
 
 def replaced_tensors(changes: Changes) -> tuple[set[int], set[int]]:
     """The ids of the large tensors that a forward has dropped: from its state, and its outputs."""
-    state, outputs = set[int](), set[int]()
+    state, outputs, moved = set[int](), set[int](), set[int]()
     for change in changes.values():
         if change.key is not VALUES and type(change.old) not in ATOMS:
-            lost = set(map(id, filter(is_large, tensors_in(change.old))))
-            lost -= set(map(id, tensors_in(change.new))) if lost else set()
+            if lost := set(map(id, filter(is_large, tensors_in(change.old)))):
+                moved.update(map(id, tensors_in(change.new)))
             (outputs if is_output(change) else state).update(lost)
-    return state, outputs - state
+    return state - moved, outputs - state - moved
+
+
+def stores_large_tensor(change: Change) -> bool:
+    """As ``self.last_logits = logits`` does. The next step's record would keep those alive."""
+    if change.role is Role.ARGUMENT or type(change.key) is Key:
+        return False
+    return any(is_large(t) and t.nbytes > limits.COPIED_BYTES for t in tensors_in(change.new))
 
 
 def is_large(tensor: Tensor) -> bool:

@@ -14,7 +14,8 @@ import functools
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import is_
+from itertools import compress
+from operator import is_, or_
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -92,6 +93,9 @@ class FrozenObject:
     contents: Contents | None = None  # frozen, if it is a table
 
 
+FROZEN = frozenset({FrozenTensor, FrozenObject})
+
+
 class Freezer:
     def __init__(
         self,
@@ -126,7 +130,15 @@ class Freezer:
         return frozen
 
     def freeze_contents(self, contents: Contents) -> Contents:
-        return _mapped(contents, self.freeze)
+        if ITEMS in contents:
+            return _mapped(contents, self.freeze)
+        ids = list(map(id, contents.values()))
+        is_changed = map(
+            or_, map(self._leading.__contains__, ids), map(self.frozen.__contains__, ids)
+        )
+        return contents | {
+            key: self.freeze(contents[key]) for key in compress(contents, is_changed)
+        }
 
 
 def _mapped(contents: Contents, function: Callable[[Any], object]) -> Contents:
@@ -197,7 +209,8 @@ class Thawer:
     def _contents(self, contents: Any, today: Any) -> Contents:
         if ITEMS in contents:
             return {ITEMS: tuple(self._all(contents[ITEMS], today.get(ITEMS, ())))}
-        return {key: self.thaw(value, today.get(key)) for key, value in contents.items()}
+        keys = compress(contents, map(FROZEN.__contains__, map(type, contents.values())))
+        return {**contents, **{key: self.thaw(contents[key], today.get(key)) for key in keys}}
 
     def _all(self, values: Iterable[object], todays: Iterable[object]) -> list[object]:
         # Items move, so each one's original is found by its identity and not by its position.

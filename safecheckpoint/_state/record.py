@@ -1,93 +1,28 @@
 """A record: all the state that one call can reach, at one moment.
 
 It has a part for each module or object that the call leads to, and one for whatever else is in its
-arguments and its closure. A module is walked once. While a part of it lives and is still accurate,
-all the calls share that; a later step finds the same tables again by a ``Route``.
+arguments and its closure.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import compress, count
-from operator import ne
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._base.cache import Cache, Latest
+from .._base.cache import Latest
 from .._base.samples import Samples
 from .._torch.tensors import is_parameter
 from . import exempt, limits
 from .change import ARGUMENT, NAMED, OWNED, REQUIRES_GRAD, VALUES, Changes, Role
 from .kinds import ATOMS
-from .reach import Notes, Reach
-from .route import Route
-from .tables import Tables, write
-from .tensors import Tensors, Values, put_back
+from .part import Part, part_for
+from .tables import write
+from .tensors import Values, put_back
 from .walk import USUAL_DEPTH, Depth, Found, Walk
 
-
-class Part:
-    """It is never changed, so calls can share it."""
-
-    __slots__ = ("__weakref__", "notes", "reach", "roots", "source", "tables", "tensors")
-
-    def __init__(self, tables: Tables, tensors: Tensors, source: object = None) -> None:
-        """``source`` is what it was made from, which must live for as long as it is shared."""
-        self.reach, self.notes = tables.reach, tables.notes
-        self.tables, self.tensors, self.source = tables, tensors, source
-        self.roots: Sequence[Found] = ()  # the modules and objects at which a call's own walk ended
-
-    @classmethod
-    def of(cls, reach: Reach, notes: Notes, source: object = None) -> Part:
-        tensors = Tensors.of(reach.tensors, notes.tensor_roles, notes.limits)
-        return cls(Tables(reach, notes), tensors, source)
-
-    def now(self) -> Part:
-        tables, tensors = self.tables.now(), self.tensors.now()
-        is_same = tables is self.tables and tensors is self.tensors
-        return self if is_same else Part(tables, tensors, self.source)
-
-
-@dataclass(eq=False, slots=True)
-class _Walked:
-    """What is kept of the last walk from a module or an object. It holds none of the program's."""
-
-    latest: weakref.ref[Part]
-    notes: Notes
-    route: Route
-    signature: bytes  # of its tables
-    atoms: bytes  # whether each value in that is an atom
-
-    def part_for(self, root: object) -> Part | None:
-        """None if a new walk would find other tables or tensors."""
-        if (latest := self.latest()) is not None:
-            if (part := latest.now()) is latest:
-                return part
-            is_alike = part.tables is latest.tables
-        elif (found := self.route.follow()) is not None:
-            part, is_alike = Part.of(Reach(*found), self.notes, root), False
-        else:
-            return None
-        is_alike = is_alike or part.tables.signature == self.signature
-        if not (is_alike or self._has_only_new_atoms(part)):
-            return None
-        self.latest = weakref.ref(part)
-        return part
-
-    def _has_only_new_atoms(self, part: Part) -> bool:
-        """A counter that has moved on leads nowhere new."""
-        then, now = memoryview(self.signature).cast("Q"), part.tables.held()
-        if len(then) != len(now):
-            return False
-        moved = list(compress(count(), map(ne, then, map(id, now))))
-        return all(self.atoms[n] and type(now[n]) in ATOMS for n in moved)
-
-
-_walked: Cache[_Walked] = Cache()
 _own: Latest[Part] = Latest()
 
 
@@ -136,14 +71,7 @@ class Record:
             return
         if issubclass(type(value), nn.Module):
             role, room = OWNED, limits.ROOM
-        key = id(value), role, room, id(value) in members, self.depth, exempt.revision
-        if (last := _walked.get(key)) is None or (part := last.part_for(value)) is None:
-            walk = Walk(self.depth, False, members).run([(value, 0, role, room)])
-            part = Part.of(walk.reach, walk.notes(), value)
-            atoms = bytes(map(ATOMS.__contains__, map(type, part.tables.held())))
-            route, signature = walk.route(), part.tables.signature
-            _walked.put(key, _Walked(weakref.ref(part), part.notes, route, signature, atoms))
-        self.parts.append(part)
+        self.parts.append(part_for((value, 0, role, room), self.depth, members))
 
     def listener(self, then: Callable[[int], None]) -> Callable[[nn.Module], None]:
         """What adds a module as it is called. ``then`` gets the position of the new part."""

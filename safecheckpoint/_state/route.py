@@ -4,6 +4,9 @@ A Llama layer with LoRA has over 400 tables, and walking it in each step would a
 time. But a cache that held them would keep a dropped model, or a replaced tensor, alive. Most of
 those objects can have no weak reference. So a route starts from those that can, and goes on by each
 object's position among what the collector lists for its holder. That takes a few calls of C.
+
+Tensors are always found by position. ``torch.utils.swap_tensors`` refuses one that has a weak
+reference, and a module that stores its loss has a new tensor in the same place after each call.
 """
 
 from __future__ import annotations
@@ -14,7 +17,9 @@ from collections.abc import Callable, Container, Sequence
 from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 
-from .._base.objects import dereference
+from torch import Tensor
+
+from .._base.objects import dereference, is_a
 from .._base.raw import addresses_in
 
 _Picker = Callable[[list], Sequence[object]]  # gives a list's items at some positions
@@ -25,9 +30,7 @@ class Route:
         """The way to ``objects`` may lead through ``others``, and only through ``holders``' ids."""
         wanted = list(chain(*objects))
         missing = {id(each): each for each in chain(wanted, others)}
-        found = [
-            missing.pop(k) for k, each in list(missing.items()) if type(each).__weakrefoffset__
-        ]
+        found = [missing.pop(key) for key, each in list(missing.items()) if can_start_route(each)]
         self._starts = list(map(weakref.ref, found))
         # Each step picks the holders among all that is found, and then some of what they hold.
         self._steps: list[tuple[_Picker, _Picker]] = []
@@ -41,10 +44,11 @@ class Route:
         positions = {id(each): n for n, each in enumerate(found)}
         self._wanted = _picker([positions.get(id(each), len(found)) for each in wanted])
         self._spans = [slice(*ends) for ends in pairwise(accumulate(map(len, objects), initial=0))]
-        self._identities = _identities(wanted)
+        self._fixed = _picker([n for n, each in enumerate(wanted) if not is_a(each, Tensor)])
+        self._identities = self._identify(wanted)
 
     def follow(self) -> list[list] | None:
-        """The same lists of the same objects, or None if any has been replaced or has moved."""
+        """The same lists of the same objects, or None if any but a tensor has been replaced."""
         found = list(map(dereference, self._starts))
         try:
             for holders, held in self._steps:
@@ -52,16 +56,19 @@ class Route:
             wanted = list(self._wanted(found))
         except IndexError:
             return None
-        is_same = _identities(wanted) == self._identities
+        is_same = self._identify(wanted) == self._identities
         return list(map(wanted.__getitem__, self._spans)) if is_same else None
+
+    def _identify(self, wanted: list[object]) -> bytes:
+        """With their types, as another object may have taken a dead one's address."""
+        return addresses_in([*self._fixed(wanted), *map(type, wanted)])
+
+
+def can_start_route(value: object) -> bool:
+    return bool(type(value).__weakrefoffset__) and not issubclass(type(value), Tensor)
 
 
 def _picker(positions: list[int]) -> _Picker:
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-def _identities(objects: list[object]) -> bytes:
-    """With their types, as another object may have taken a dead one's address."""
-    return addresses_in([*objects, *map(type, objects)])

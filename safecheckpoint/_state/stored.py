@@ -5,8 +5,9 @@ Usually that is as they are. But whatever leads to an autograd graph is frozen: 
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, count
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,13 +16,21 @@ from .._base.cache import Latest
 from .._base.objects import is_a, referents
 from .._base.tensors import is_computed
 from .change import ITEMS, TAG, Change
-from .frozen import Freezer, FrozenObject, FrozenTensor, Thawer
+from .frozen import FROZEN, Freezer, FrozenTensor, Thawer
 from .kinds import ATOMS
-from .record import Part, Record
-from .tables import FORGOTTEN, Contents, Tables
+from .part import Part
+from .record import Record
+from .tables import FORGOTTEN, Contents
 
 _NEWEST_ITEMS = 16  # those of a list that are searched for a graph
 _last: Latest[Stored] = Latest()  # by the id of the last module or object that it reaches
+
+
+class _Vacancy(dict[object, object]):
+    """An empty table in the place of a frozen one, so that the others keep their positions."""
+
+    def __init__(self, table: object) -> None:
+        self.identity = id(table)
 
 
 class Stored:
@@ -36,18 +45,13 @@ class Stored:
         parts = self.record.parts
         # Modules come first, as they may lead to a list that is an argument too.
         for part in reversed(parts):
-            for table, contents in () if part.tables.signature else part.tables.pairs():
-                thawer.thaw_table(table, contents)
+            tables = [*part.reach.tables, *part.reach.namespaces] if part.tables.substituted else []
+            for number in part.tables.substituted:
+                if type(tables[number]) is not _Vacancy:
+                    thawer.thaw_table(tables[number], part.tables.contents[number])
         arguments = list(map(thawer.thaw, self.arguments))
-        pairs = {id(table): (table, contents) for table, contents in thawer.tables}
-        thawed = []
-        for part in parts:
-            if not part.tables.signature:
-                own = [*(id(table) for table, _ in part.tables.pairs()), *dict(part.notes.links)]
-                live = [pairs[key] for key in dict.fromkeys(own) if key in pairs]
-                owners = [*part.reach.owners, *thawer.owners]
-                part = Part(_tables_like(part.tables, live, owners), part.tensors)
-            thawed.append(part)
+        live = {id(table): (table, contents) for table, contents in thawer.tables}
+        thawed = [_thawed(part, live, thawer.owners) for part in parts]
         return Record(self.record.depth, thawed), arguments
 
     def succeed(self) -> None:
@@ -63,7 +67,8 @@ class Stored:
 
     def let_go_of_newer_graphs(self) -> None:
         """The program may have put a graph into a list since, or replaced a value that has one."""
-        self.freeze({}, self.record.changes(self.record.now()).values())
+        changes = self.record.changes(self.record.now()).values()
+        self.freeze({}, [change for change in changes if type(change.old) not in FROZEN])
 
     def freeze(
         self,
@@ -82,17 +87,22 @@ class Stored:
         if not (tensors or graphs or copies):
             return
         parts = self.record.parts
-        links = [link for part in parts for link in part.notes.links]
+        links = list(chain.from_iterable(part.notes.links for part in parts))
         leading = _with_holders({*tensors, *graphs}, links)
-        tables = {id(table): old for part in reversed(parts) for table, old in part.tables.pairs()}
+        tables: dict[int, Contents] = {}
+        for part in reversed(parts):
+            tables.update(zip(_table_ids(part), part.tables.contents, strict=True))
         freezer = Freezer(tensors, leading, tables)
         # A later layer may put its graph anywhere in a cache that is passed to all of them.
-        inside, (function, *others) = {key for key, _ in links}, self.arguments
+        inside, (function, *others) = dict(links), self.arguments
         self.arguments = [function, *(freezer.freeze(argument, inside) for argument in others)]
         held: dict[int, Contents] = {}  # the tables that stay, since the function holds them too
         for part in parts:
-            for table, contents in part.tables.pairs():  # Holders come before what they hold.
-                if id(table) in leading and id(table) not in freezer.frozen:
+            # Holders come before what they hold.
+            for table, contents in compress(
+                part.tables.pairs(), map(leading.__contains__, _table_ids(part))
+            ):
+                if id(table) not in freezer.frozen:
                     held[id(contents)] = _forgetting(
                         freezer.freeze_contents(contents), table, replaced
                     )
@@ -111,51 +121,64 @@ def _without(
     copies: Container[int],
 ) -> Part:
     """``held`` has the frozen form of some tables' contents, by the id of the contents."""
-    rest, pairs = part.tensors.without(tensors, copies), list(part.tables.pairs())
-    staying = [
-        (t, held.get(id(contents), contents)) for t, contents in pairs if id(t) not in frozen
-    ]
-    is_same = len(staying) == len(pairs) and not any(id(contents) in held for _, contents in pairs)
-    if is_same and rest is part.tensors and id(part.source) not in frozen:
+    rest, ids, contents = part.tensors.without(tensors, copies), list(_table_ids(part)), {}
+    for number in compress(count(), map(held.__contains__, map(id, part.tables.contents))):
+        contents[number] = held[id(part.tables.contents[number])]
+    gone = list(compress(count(), map(frozen.__contains__, ids)))
+    if not (contents or gone) and rest is part.tensors and id(part.source) not in frozen:
         # A call's own part holds its arguments, and those may have been frozen.
         return Part(part.tables, rest) if part.notes.is_own else part
-    owners = [owner for owner in part.reach.owners if id(owner) not in frozen]
-    return Part(_tables_like(part.tables, staying, owners), rest)
-
-
-def _tables_like(
-    tables: Tables, pairs: Sequence[tuple[Any, Contents]], owners: Sequence[object]
-) -> Tables:
-    """Other tables with the same notes. They have no signature, and so are compared one by one."""
-    is_namespace = tables.notes.globals.__contains__
-    pairs = sorted(pairs, key=lambda pair: is_namespace(id(pair[0])))
-    found = [table for table, _ in pairs if not is_namespace(id(table))]
-    reach = tables.reach._replace(
-        tables=found,
-        keyed=[table for table in found if is_a(table, dict)],
-        owners=list(owners),
-        namespaces=[table for table, _ in pairs[len(found) :]],
+    reach = part.reach._replace(
+        owners=[owner for owner in part.reach.owners if id(owner) not in frozen],
         tensors=[],
         oversized=[],
     )
-    return Tables(reach, tables.notes, [contents for _, contents in pairs])
+    if gone:
+        vacancies = {ids[number]: _Vacancy(reach.tables[number]) for number in gone}
+        reach = reach._replace(
+            tables=[vacancies.get(id(table), table) for table in reach.tables],
+            keyed=[vacancies.get(id(table), table) for table in reach.keyed],
+        )
+        contents |= {number: {} for number in gone}
+    return Part(part.tables.with_contents(reach, contents), rest)
 
 
-def _with_holders(values: set[int], links: Iterable[tuple[int, int]]) -> set[int]:
+def _thawed(part: Part, live: Mapping[int, tuple[Any, Contents]], owners: list[object]) -> Part:
+    """``live`` has each table that the program still holds, with its thawed contents, by id."""
+    if not part.tables.substituted:
+        return part
+
+    def original(table: Any) -> Any:
+        return live.get(table.identity, (table,))[0] if type(table) is _Vacancy else table
+
+    reach, contents = part.reach, {}
+    tables = [*reach.tables, *reach.namespaces]
+    for number in part.tables.substituted:
+        tables[number] = original(tables[number])
+        contents[number] = live.get(id(tables[number]), (None, {}))[1]
+    reach = reach._replace(
+        tables=tables[: len(reach.tables)],
+        keyed=list(map(original, reach.keyed)),
+        owners=[*reach.owners, *owners],
+    )
+    return Part(part.tables.with_contents(reach, contents), part.tensors)
+
+
+def _table_ids(part: Part) -> Iterator[int]:
+    return map(id, chain(part.reach.tables, part.reach.namespaces))
+
+
+def _with_holders(values: set[int], links: Sequence[tuple[int, int]]) -> set[int]:
     """The ids of some values, of what holds them, and so on, up to a module's tables."""
-    holders = collections.defaultdict(list)
-    for value, holder in links:
-        holders[value].append(holder)
-    queue = list(values)
-    for value in queue:
-        queue += (new := set(holders.get(value, ())) - values)
-        values |= new
+    held, holders, new = list(map(itemgetter(0), links)), list(map(itemgetter(1), links)), values
+    while new := set(compress(holders, map(new.__contains__, held))) - values:
+        values = values | new
     return values
 
 
 def _holds_graph(value: object) -> bool:
     """A large object, such as a trainer, is no one step's result, and counts as holding none."""
-    if type(value) in ATOMS or is_a(value, (FrozenTensor, FrozenObject)):
+    if type(value) in ATOMS or type(value) in FROZEN:
         return False
     return any(map(is_computed, referents(value, (Tensor, nn.Module))))
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 import collections
 import gc
 import sys
-from collections.abc import Hashable, Iterable
-from itertools import chain, compress, count
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain, compress, count, repeat
 from operator import is_, is_not, ne
 from types import CellType
 from typing import Any
@@ -33,6 +33,7 @@ _HAS_INLINE_ATTRIBUTES = sys.version_info >= (3, 13)
 _EMPTY: Contents = {}  # Half of a model's tables are, and can share their copy.
 _END = (object(),)  # follows each table, so that its section of a signature has an end
 _END_ADDRESS = addresses_in([*_END])
+_NO_ADDRESS = bytes(8)  # a section that matches no table's
 
 
 def read(table: Any) -> Contents:
@@ -72,14 +73,16 @@ def write(table: Any, key: Hashable, value: Any) -> None:
 
 
 def _reorder(table: Any, order: Iterable[Hashable]) -> None:
-    present = read(table)
-    keys = [key for key in {**dict.fromkeys(order), **present} if key in present]
-    tables = [table] * len(keys)
+    wanted = {**dict.fromkeys(order), **read(table)}
+    keys: list[Hashable] = []
+    tables = repeat(table)
+    fill = map(keys.extend, [filter(dict.keys(table).__contains__, wanted)])
     if isinstance(table, collections.OrderedDict):
         moves = map(collections.OrderedDict.move_to_end, tables, keys)
     else:
         moves = map(dict.__setitem__, tables, keys, map(dict.pop, tables, keys))
-    list(moves)  # This runs no Python code, so neither Ctrl-C nor a thread finds a key missing.
+    # This runs no Python code, so no thread takes a key meanwhile, and Ctrl-C leaves none missing.
+    list(chain(fill, moves))
 
 
 def differences(old: Contents, new: Contents) -> Iterable[tuple[Hashable, object, object]]:
@@ -89,9 +92,14 @@ def differences(old: Contents, new: Contents) -> Iterable[tuple[Hashable, object
         second: Any = new[ITEMS]
         is_same = len(first) == len(second) and all(map(is_, first, second))
         return () if is_same else [(ITEMS, first, second)]
-    pairs = [(key, old.get(key, MISSING), new.get(key, MISSING)) for key in {**old, **new}]
+    has_other_order = any(map(is_not, old, new))
+    if has_other_order or len(old) != len(new):
+        keys: Iterable[Hashable] = {**old, **new}
+    else:
+        keys = compress(old, map(is_not, old.values(), new.values()))
+    pairs = [(key, old.get(key, MISSING), new.get(key, MISSING)) for key in keys]
     found = [(key, a, b) for key, a, b in pairs if a is not b and not _count_as_same(a, b)]
-    if any(map(is_not, old, new)):  # Else adding or removing the last keys restores the order.
+    if has_other_order:  # Else adding or removing the last keys restores the order.
         found.append((ORDER, tuple(old), tuple(new)))
     return found
 
@@ -103,11 +111,12 @@ def _count_as_same(old: object, new: object) -> bool:
 class Tables:
     """The contents of a walk's tables at one moment, and then those of its namespaces."""
 
-    __slots__ = ("_probes", "contents", "notes", "reach", "signature")
+    __slots__ = ("_probes", "contents", "notes", "reach", "signature", "substituted")
 
     def __init__(self, reach: Reach, notes: Notes, contents: list[Contents] | None = None) -> None:
         """Without ``contents`` they are read now."""
         self.reach, self.notes, self.signature = reach, notes, b""
+        self.substituted: Sequence[int] = ()  # see ``with_contents``
         self._probes: list[object] = [_END] * (2 * len(reach.tables))
         self._probes[::2] = reach.tables
         if _HAS_INLINE_ATTRIBUTES:
@@ -149,6 +158,25 @@ class Tables:
             later.contents[number] = read(self.reach.tables[number])
         return later
 
+    def with_contents(self, reach: Reach, contents: Mapping[int, Contents]) -> Tables:
+        """The same with other contents at some positions, which it lists in ``substituted``.
+
+        Those no longer hold their values, whose addresses may be used again, and are always read.
+        """
+        made = Tables(reach, self.notes, self.contents.copy())
+        made.substituted = sorted({*self.substituted, *contents})
+        for number, substitute in contents.items():
+            made.contents[number] = substitute
+        is_in_last_section = _HAS_INLINE_ATTRIBUTES or max(contents, default=-1) >= len(
+            reach.tables
+        )
+        if self.signature and not is_in_last_section:
+            sections = self.signature.split(_END_ADDRESS)
+            for number in contents:
+                sections[number] = _NO_ADDRESS
+            made.signature = _END_ADDRESS.join(sections)
+        return made
+
     def pairs(self) -> Iterable[tuple[Any, Contents]]:
         return zip(chain(self.reach.tables, self.reach.namespaces), self.contents, strict=True)
 
@@ -157,7 +185,7 @@ class Tables:
         both = zip(self.pairs(), later.contents, strict=True)
         for (table, old), new in compress(both, map(is_not, self.contents, later.contents)):
             if len(old) != len(new) or any(
-                map(is_not, chain(old, old.values()), chain(new, new.values()))
+                map(is_not, chain(old.values(), old), chain(new.values(), new))
             ):
                 role, ignored = self.notes.roles.get(id(table), OWNED), self.notes.ignored
                 for key, first, second in differences(old, new):

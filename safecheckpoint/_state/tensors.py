@@ -197,6 +197,10 @@ class Tensors:
             later.contents[n] = then if (now := bytes(window)) == then else now
         return later
 
+    def traits(self) -> object:
+        """What decides how much of each one is read: its device, its size and ``requires_grad``."""
+        return self.forms, self.marks[len(self.ids) : 2 * len(self.ids)]
+
     def with_clones(self) -> Tensors:
         """Copy the small ones on an accelerator too, with one kernel launch for each dtype."""
         clones = {

@@ -31,7 +31,7 @@ from . import exempt, limits
 from .change import ARGUMENT, BUFFER, NAMED, OWNED, TAG, Role
 from .kinds import ATOMS, Form, Kind, global_names, has_own_globals, kind_of, kinds, methods_behind
 from .reach import Notes, Reach
-from .route import Route
+from .route import Route, can_start_route
 from .tables import read
 from .tensors import limits_for
 
@@ -66,6 +66,15 @@ def parts_of(value: Any) -> Sequence[object]:
     if cls is FunctionType:
         return value.__defaults__, value.__kwdefaults__, *(value.__closure__ or ())
     return (object.__getattribute__(value, "__dict__"),) if cls.__dictoffset__ else ()
+
+
+def by_graph(tensors: Iterable[Tensor]) -> tuple[set[int], set[int]]:
+    """The ids of those that have no graph and are not parameters, and of those that have one."""
+    constants, computed = set[int](), set[int]()
+    for tensor in tensors:
+        if type(tensor) is not nn.Parameter:
+            (computed if has_graph(tensor) else constants).add(id(tensor))
+    return constants, computed
 
 
 class Walk:
@@ -116,10 +125,9 @@ class Walk:
         return self
 
     def notes(self) -> Notes:
-        tensors, constants, computed = self.reach.tensors, set[int](), set[int]()
+        tensors = self.reach.tensors
         others = [tensor for tensor in tensors if type(tensor) is not nn.Parameter]
-        for tensor in others:
-            (computed if has_graph(tensor) else constants).add(id(tensor))
+        constants, computed = by_graph(others)
         return Notes(
             self._roles, self._ignored, self._globals, self._variables,
             [(id(value), holder) for value, holder, _, _ in self._queue], self._tensor_roles,
@@ -129,10 +137,8 @@ class Walk:
         )  # fmt: skip
 
     def route(self) -> Route:
-        """A way to find the same again. It needs only the holders of what has no weak reference."""
-        needed = {
-            holder for value, holder, _, _ in self._queue if not type(value).__weakrefoffset__
-        }
+        """A way to find the same again. It needs only the holders of what it cannot start from."""
+        needed = {holder for value, holder, _, _ in self._queue if not can_start_route(value)}
         attributes = list(map(vars, self.reach.modules))
         needed.update(map(id, self.reach.owners), map(id, self.reach.modules), map(id, attributes))
         functions = [value for value, *_ in self._queue if type(value) is FunctionType]
@@ -285,7 +291,7 @@ class Walk:
 
     def _add_array(self, found: Found, _kind: Kind) -> None:
         array, _, role, _ = found
-        if not array.flags.writeable:
+        if not array.flags.writeable or id(array) in self._logs:
             return
         # torch has no negative strides, and few kernels for other dtypes than these.
         view = array[(*(slice(None, None, -1 if step < 0 else 1) for step in array.strides), ...)]
