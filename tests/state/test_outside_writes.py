@@ -79,6 +79,27 @@ def test_a_loader_appends_both_between_the_passes_and_during_the_recompute():
     assert list(net.batches) == [1, 2, 3]
 
 
+def test_a_thread_that_fills_a_cache_loses_no_key_to_an_attempt_that_fails():
+    net, asked = mlp(dropout=0.5), []
+    net.cache = {}
+
+    def fill():
+        net.cache[len(asked)] = "a sample"
+
+    def ask(*_):
+        if in_backward():
+            loader(fill)
+            asked.append(len(asked))
+
+    with other_thread() as loader:
+        net[0].register_forward_hook(ask)
+        out = checkpoint(net, leaf())
+        net.eval()  # The first attempt has no dropout, and so fails.
+        out.sum().backward()
+    assert len(asked) == 2
+    assert list(net.cache) == [0, 1]
+
+
 @pytest.mark.slow
 def test_another_process_counts_in_shared_memory():
     code = """

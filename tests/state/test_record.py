@@ -84,3 +84,63 @@ def test_calls_that_share_an_argument_each_see_it_as_it_was():
         return x.grad
 
     assert_same(program)
+
+
+class Averaging(nn.Linear):
+    """It writes a weight that has no copy, and that its result does not depend on."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.average = nn.Parameter(torch.zeros(1024, 512), requires_grad=False)
+
+    def forward(self, t):
+        self.average.fill_(t.detach().mean())
+        return super().forward(t).tanh()
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Sequential(mlp(), nn.BatchNorm1d(8)), Averaging])
+def test_a_model_can_swap_its_tensors_after_a_step(make):
+    """``Module.to`` does that to a subclass, and ``swap_tensors`` refuses a weak reference."""
+
+    def program(ckpt):
+        train(ckpt, net := make(), steps=3)
+        for tensor in (*net.parameters(), *net.buffers()):
+            other = tensor.detach() + 1
+            if isinstance(tensor, nn.Parameter):
+                other = nn.Parameter(other, tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, other)
+        return train(ckpt, net), net
+
+    assert_same(program)
+
+
+def test_a_module_that_stores_a_new_tensor_in_each_step_is_not_walked_again():
+    class Router(nn.Linear):
+        def forward(self, t):
+            self.balance = (h := super().forward(t).tanh()).mean()
+            return h
+
+    def work(idle):
+        net = Router(8, 8)
+        for number in range(idle):
+            net.add_module(f"idle{number}", nn.Identity())
+        train(checkpoint, net, steps=3)
+        return python_calls(lambda: train(checkpoint, net))
+
+    assert work(100) == work(1)
+
+
+def test_a_large_tensor_that_other_code_replaces_is_not_held_until_the_backward(no_collector):
+    class Model(nn.Linear):
+        def block(self, t):
+            return self(t).tanh()
+
+    model = Model(8, 8)
+    model.features = torch.zeros(1024, 512)
+    for _ in range(3):
+        last = weakref.ref(model.features)
+        out = checkpoint(model.block, leaf())
+        model.features = torch.zeros(1024, 512)
+        is_held = last() is not None
+        loss_of(out).backward()
+    assert not is_held
