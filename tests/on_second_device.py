@@ -268,6 +268,23 @@ def frozen_parameter_written_through_data():
         program_from(2)(checkpoint)
 
 
+def buffer_written_through_data_by_the_forward_alone():
+    """The recompute skips the write, so it must be able to see the written values."""
+
+    def program(ckpt):
+        block, is_due = nn.Module(), iter([True])
+        block.register_buffer("shift", to_device(torch.ones(8)))
+
+        def run(t, _step):
+            if next(is_due, False):
+                block.shift.data.mul_(0.5)
+            return (t + block.shift).sin()
+
+        return steps_of(run)(ckpt), to_cpu(block.shift)
+
+    assert_same(program)
+
+
 def weight_written_behind_a_flag():
     class Layer(nn.Linear):
         def forward(self, t, step):
@@ -433,6 +450,7 @@ GROUPS = {
                late_error, strided_sample, one_time_setup, offloading, argument_is_only_read,
                opaque_wrapper, capture, rows_left_unwritten, frozen_parameter_written_through_data,
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
+               buffer_written_through_data_by_the_forward_alone,
                buffers_are_copied_together, side_stream, covered_function],
     "second pass": [count_in_the_second_pass, slab_that_each_layer_refills, audit],
     "llama": [llama_launches, llama],

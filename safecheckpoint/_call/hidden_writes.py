@@ -15,14 +15,23 @@ from .._base.errors import Site, warn_once
 from .._base.samples import Samples, move_to_cpu
 from .._base.site_memory import SiteMemory
 from .._state import Record
-from .._state.change import VALUES
+from .._state.change import OWNED, VALUES, Change, Changes
 from .._state.names import Names
 from .._state.tensors import Values
 from .._torch.tensors import is_parameter
-from .writes import values_in
+from .writes import Writes, values_in
 
 # The samples from before and after the forward. For each key: a tensor's id, and if it is a weight.
 _Pending = tuple[Samples, Samples, dict[int, tuple[int, bool]]]
+
+
+def as_changes(writes: Writes, record: Record) -> Changes:
+    """What the forward wrote still differs at the recompute, which does not wait to see that."""
+    return {
+        entry: Change(tensor, VALUES, clone, clone, OWNED)
+        for tensor, clone in record.clones()
+        if (entry := (id(tensor), VALUES)) in writes.entries
+    }
 
 
 class HiddenWrites:

@@ -23,6 +23,7 @@ from .._state.walk import parts_of
 from .._torch.modes import unobserved
 from .._torch.modules import forward_hooks
 from .call import Call
+from .hidden_writes import as_changes
 from .plan import USUAL, make_plan
 from .surroundings import Today
 from .uncopied import Loads
@@ -81,6 +82,8 @@ class Replay:
             self.changes = programs_own(record.changes(today), record)
             if not call.is_sealed:  # The function is differentiating its own results.
                 self.writes = Writes.of(self.changes, record, None)
+        if call.hidden_writes is not None and self.writes.entries:
+            self.changes = as_changes(self.writes, record) | self.changes
         self._today = self._start = Record(record.depth, today.parts)
         if self.changes or self._variables or call.surroundings.maybe_anothers:
             self._make_plan(tried, way)
