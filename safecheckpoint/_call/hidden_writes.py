@@ -27,10 +27,11 @@ _Pending = tuple[Samples, Samples, dict[int, tuple[int, bool]]]
 
 def as_changes(writes: Writes, record: Record) -> Changes:
     """What the forward wrote still differs at the recompute, which does not wait to see that."""
+    statistics = record.statistics()  # Those are rewound in any case.
     return {
         entry: Change(tensor, VALUES, clone, clone, OWNED)
         for tensor, clone in record.clones()
-        if (entry := (id(tensor), VALUES)) in writes.entries
+        if (entry := (id(tensor), VALUES)) in writes.entries and id(tensor) not in statistics
     }
 
 

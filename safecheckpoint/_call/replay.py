@@ -172,12 +172,12 @@ class Replay:
     def _without_others_keys(self, changes: Changes, record: Record) -> Changes:
         """Rule 8: a dict's key that came or went may be the work of a thread that fills a cache."""
         owners = [owner for part in record.parts for owner in part.reach.owners]
-        attributes = {id(table) for owner in owners for table in parts_of(owner)}
-        ours = self.writes.entries.keys() | self.plan.rewound.keys()
+        ours = {id(table) for owner in owners for table in parts_of(owner)}
+        ours.update(table for table, _ in self.writes.entries)
         return {
             entry: change
             for entry, change in changes.items()
-            if entry in ours or entry[0] in attributes or not adds_or_removes_key(change)
+            if entry in self.plan.rewound or entry[0] in ours or not adds_or_removes_key(change)
         }
 
     @property

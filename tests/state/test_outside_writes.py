@@ -100,6 +100,22 @@ def test_a_thread_that_fills_a_cache_loses_no_key_to_an_attempt_that_fails():
     assert list(net.cache) == [0, 1]
 
 
+def test_a_key_that_the_recompute_adds_goes_although_a_thread_has_run():
+    class Logging(nn.Linear):
+        def forward(self, t):
+            self.log[len(self.log)] = "called"
+            self.wake_thread()
+            return super().forward(t).tanh()
+
+    def program(ckpt):
+        layer = Logging(8, 8)
+        with other_thread() as thread:
+            layer.log, layer.wake_thread = {}, lambda: thread(int)
+            return train(ckpt, layer), layer.log
+
+    assert_same(program)
+
+
 @pytest.mark.slow
 def test_another_process_counts_in_shared_memory():
     code = """
