@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import enum
 from collections.abc import Mapping
+from operator import is_
 from types import FunctionType
 from typing import Any
 
@@ -21,17 +22,26 @@ Variables = Mapping[contextvars.ContextVar[object], object]
 
 _MUTABLE = object()
 _NONE_SET: Variables = {}
+_last = _NONE_SET
 
 
 def context_variables() -> Variables:
+    """``torch.compile`` leaves hundreds of them set, so each value is looked into only once."""
+    global _last
     if not (context := contextvars.copy_context()):
         return _NONE_SET
-    return {key: value if _is_immutable(value) else _MUTABLE for key, value in context.items()}
+    _last = variables = {
+        key: value if _last.get(key) is value or _is_immutable(value) else _MUTABLE
+        for key, value in context.items()
+    }
+    return variables
 
 
 def changed_variables(then: Variables | None) -> Variables:
     """The old value of each variable that has another now; ``MISSING`` for one that was not set."""
     if then is None or (now := context_variables()) is then:
+        return _NONE_SET
+    if then.keys() == now.keys() and all(map(is_, then.values(), map(now.get, then))):
         return _NONE_SET
     old = {variable: then.get(variable, MISSING) for variable in (*then, *now)}
     return {

@@ -7,7 +7,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Offset, assert_same, leaf, mlp, run_code
+from helpers import Offset, assert_same, leaf, mlp, python_calls, run_code, train
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -186,3 +186,16 @@ def test_precisions_go_on_following_their_parent():
             print(backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision)
     """
     assert run_code(code).split() == ["tf32", "tf32", "ieee", "ieee", "tf32", "tf32"]
+
+
+def test_context_variables_that_do_not_change_cost_no_python_calls():
+    """``torch.compile`` leaves many set, which doubled the calls of a Llama layer."""
+
+    def work(count):
+        net = mlp()
+        for number in range(count):
+            contextvars.ContextVar(f"setting{number}").set((number, "text"))
+        train(checkpoint, net)
+        return python_calls(lambda: train(checkpoint, net))
+
+    assert contextvars.Context().run(work, 50) == contextvars.Context().run(work, 1)
