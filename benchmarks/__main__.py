@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 import safecheckpoint
 from safecheckpoint._patch import auditing
 
-from . import depth, fitting, head, workloads
+from . import depth, fitting, tiles, workloads
 from .measure import interleaved_times, median_ratio, tensor_memory, time_of
 
 TORCH, PLAIN, OURS = "torch", "no checkpointing", "safecheckpoint"
@@ -177,7 +177,7 @@ TABLES = {
     "ample": ample_table,
     "audit": audit_table,
     "budget": budget_table,
-    "head": head.table,
+    "tiles": tiles.table,
     "depth": lambda options: depth.table(),
 }
 

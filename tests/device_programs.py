@@ -5,6 +5,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, leaf, mlp, plain, recomputes, seed
+from tiles.language_model import fitting
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -33,6 +34,34 @@ def attention_first(device):
         return [x.grad]
 
     assert_close(program, device)
+
+
+class Residual(nn.Sequential):
+    def forward(self, h):
+        return h + super().forward(h)
+
+
+def tiles(device, autocast):
+    """An MLP and three narrowings of the logits, with enough tokens for a GPU's tiles."""
+
+    def gradients():
+        seed()
+        blocks = [Residual(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(2)]
+        model = nn.Sequential(*blocks, nn.Linear(8, 300)).to(device)
+        x, targets = torch.randn(2, 4096, 8).to(device), torch.randint(300, (2, 4095)).to(device)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            logits = model(x)[:, :-1] / 0.8
+            loss = F.cross_entropy(logits.transpose(1, 2), targets)
+            loss = loss + logits.logsumexp(-1).square().mean() + logits.topk(2).values.mean()
+        loss.backward()
+        return torch.cat([each.grad.cpu().flatten() for each in model.parameters()])
+
+    with fitting(), safecheckpoint.report() as report:
+        ours = gradients()
+    expected = gradients()
+    assert (ours - expected).norm() <= (2e-2 if autocast else 1e-4) * expected.norm()
+    engines = {row["engine"] for row in report.rows}
+    assert engines == {"safecheckpoint", "a loss in tiles", "an MLP in tiles"}, str(report)
 
 
 def llama_layer(device, dtype):

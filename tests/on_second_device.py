@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from unittest import mock
 
 import device_programs
 import pytest
@@ -17,6 +18,7 @@ import safecheckpoint
 from safecheckpoint import CheckpointError, CheckpointWarning, checkpoint, is_recomputing
 from safecheckpoint._audit import ledger
 from safecheckpoint._patch import auditing
+from safecheckpoint._tiles import calls
 
 to_device, to_cpu = second_device.pretend()
 device = getattr(torch, NAME)
@@ -343,6 +345,12 @@ def side_stream():
     assert main.awaited == [(side, False), (side, True)] and not side.awaited
 
 
+def tiles():
+    """This device's tensors are a subclass, unlike a GPU's."""
+    with mock.patch.object(calls, "_ORDINARY", (Pretend,)):
+        device_programs.tiles(NAME, autocast=False)
+
+
 def llama():
     device_programs.llama(NAME, autocast=False)
 
@@ -452,7 +460,7 @@ GROUPS = {
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
                buffer_written_through_data_by_the_forward_alone,
                buffers_are_copied_together, side_stream, covered_function],
-    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills, audit],
+    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills, audit, tiles],
     "llama": [llama_launches, llama],
 }  # fmt: skip
 

@@ -176,6 +176,12 @@ def test_cuda_stream_crosses_to_the_guards_threads(patched):
 
 @on_each_device
 @pytest.mark.parametrize("autocast", [False, True])
+def test_tiles(device, autocast):
+    device_programs.tiles(device, autocast)
+
+
+@on_each_device
+@pytest.mark.parametrize("autocast", [False, True])
 def test_a_deferred_head_and_the_table_of_memory(device, autocast):
     def step(has_head):
         torch.manual_seed(0)

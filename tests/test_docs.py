@@ -38,7 +38,10 @@ def given():
         fn=layers[0], x=x, h=x, batch=x, batches=[x] * 3, loader=[x] * 3, args=(x,), kwargs={},
         loss=x.sum(), train=lambda: checkpoint(model, x).backward(),
         train_step=lambda batch: checkpoint(model, batch).backward(),
-        language_model=nn.Sequential(nn.Sequential(Layer(), Layer()), nn.Linear(8, 32)),
+        language_model=nn.Sequential(
+            nn.Embedding(32, 8), nn.Sequential(Layer(), Layer()), nn.Linear(8, 32)
+        ),
+        tokens=torch.randint(32, (4, 16)),
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
     )
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"__init__", "__main__", "_budget", "_errors"},
     {"_cli"},
     {"_verify", "_apply"},
-    {"_head"},
+    {"_tiles"},
     {"_patch"},
     {"reentrant", "_audit"},
     {"_checkpoint", "_compiled"},

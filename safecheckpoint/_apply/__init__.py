@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .forward import CheckpointedForward, Forward, HeadForward
+from .._tiles import find_head, vocabularies_of
+from .forward import CheckpointedForward, Forward, HeadForward, ModelForward
 from .select import Where, select, select_head
 
 
@@ -41,7 +42,7 @@ def apply(model: nn.Module, where: Where | None = None, head: bool | nn.Module =
         where: a class or its name, a name pattern such as ``"layers.*"``, a submodule, a predicate
             of ``(module)`` or ``(name, module)``, or a list of those. By default, the repeated
             blocks.
-        head: the output layer, or True to find it. ``cross_entropy`` of its logits then runs in
+        head: the output layer, or True to find it. A loss of its logits then runs in
             tiles, and never holds them all. The results are the plain ones up to rounding.
 
     Returns:
@@ -65,7 +66,9 @@ def apply(model: nn.Module, where: Where | None = None, head: bool | nn.Module =
         )
     blocks = select(model, where, may_be_empty=head is not False)
     forwards = []
-    if head is not False:
+    if head is True and not find_head(model, set(blocks.values())) and vocabularies_of(model):
+        forwards.append(ModelForward.install(model))
+    elif head is not False:
         layer = select_head(model, head, blocks.values())
         blocks = {name: block for name, block in blocks.items() if block not in layer.modules()}
         forwards.append(HeadForward.install(layer))

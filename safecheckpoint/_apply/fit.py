@@ -1,4 +1,4 @@
-"""``run --fit``: do what ``apply(model, head=True)`` does, to each model of an unchanged program.
+"""``run --fit``: ``apply(model, head=True)`` and tiled MLPs, for an unchanged program's models.
 
 A model shows itself by being called, so ``nn.Module.__call__`` looks at each module that it has not
 met. A global forward hook would be too late, as torch has read ``forward`` by then.
@@ -20,19 +20,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._base.memory import return_freed_blocks
 from .._base.objects import instances_of
 from .._base.tensors import tensors_in
-from .._head import find_head
 from .._patch import edits
 from .._report import printable
+from .._tiles import find_head, find_mlp_layers, vocabularies_of
 from .._torch.compiler import is_tracing, never_compiled, starts_no_graph
 from .._torch.engine import current_backward_id
 from .._torch.modes import unobserved
 from .._torch.modules import has_users_forward_hook, is_scripted
-from .forward import CheckpointedForward, Forward, HeadForward
+from .forward import CheckpointedForward, Forward, HeadForward, MlpForward, ModelForward
 from .select import CONTAINERS, is_block, select, weights_of
 
 _DEFERS = "defers the logits of"
 
-_met = WeakIdKeyDictionary()  # the modules that have been looked at
+_met = WeakIdKeyDictionary()  # the modules that have been looked at for training
+_evaluated = WeakIdKeyDictionary()  # those that have been looked at only for their logits
 _said: set[str] = set()
 _lock = threading.RLock()
 
@@ -43,7 +44,7 @@ def install(undo: ExitStack) -> None:
     @starts_no_graph
     @functools.wraps(call)
     def fit_and_call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             _meet(self, (args, kwargs))
         return call(self, *args, **kwargs)
 
@@ -63,12 +64,20 @@ def _meet(module: nn.Module, arguments: object) -> None:
     # A recompute must run as its forward did.
     if module in _met or is_tracing() or current_backward_id() != -1:
         return
+    if not torch.is_grad_enabled() and module in _evaluated:
+        return
     with _lock, unobserved():
         # One without weights of its own is a loss, an activation, or a slice of a model.
         if all(part in _met or not weights_of(part) for part in module.modules()):
             _met[module] = True
-        elif any(each.requires_grad for each in _tensors_of(module, arguments)):
+        elif torch.is_grad_enabled() and any(
+            each.requires_grad for each in _tensors_of(module, arguments)
+        ):
             _fit(_stack_around(module) or module)
+        elif module not in _evaluated:  # a teacher, or a model that is evaluated before training
+            _evaluated.update(dict.fromkeys(module.modules(), True))
+            if vocabularies_of(module):
+                _defer_logits(module, _blocks_of(module))
 
 
 def _tensors_of(module: nn.Module, arguments: object) -> Iterator[torch.Tensor]:
@@ -89,12 +98,12 @@ def _stack_around(module: nn.Module) -> nn.Module | None:
 
 def _fit(model: nn.Module) -> None:
     blocks = _blocks_of(model)
-    head = _head_of(model, blocks)
+    head = _defer_logits(model, blocks)
     _met.update(dict.fromkeys(model.modules(), True))
     for block in blocks.values():
         _install(CheckpointedForward, block)
-    if head is not None:
-        _install(HeadForward, head)
+        for layer in find_mlp_layers(block):
+            _install(MlpForward, layer)
     if (blocks or head is not None) and all(each.is_cpu for each in model.parameters()):
         return_freed_blocks()
     # A lone layer, such as an embedding that the program calls itself, is not worth a line.
@@ -111,22 +120,34 @@ def _blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def _defer_logits(model: nn.Module, blocks: dict[str, nn.Module]) -> nn.Module | None:
+    """Returns the output layer, if there is one."""
+    if (head := _head_of(model, blocks)) is not None:
+        _install(HeadForward, head)
+    elif vocabularies_of(model) and blocks and not is_scripted(model):
+        _install(ModelForward, model)
+    return head
+
+
 def _head_of(model: nn.Module, blocks: dict[str, nn.Module]) -> nn.Module | None:
     """Nobody has said that this model has logits. So its widest layer counts only if that is the
     last, or has an output for each word of an embedding."""
-    try:
-        layer = find_head(model, set(blocks.values()))
-    except ValueError:
+    if (layer := find_head(model, set(blocks.values()))) is None:
         return None
     *_, last = (part for part in model.modules() if weights_of(part) or part is layer)
-    words = [part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)]
-    is_head = last in layer.modules() or layer.out_features in words
+    outputs = getattr(layer, "out_features", None)
+    is_head = last in layer.modules() or outputs in vocabularies_of(model)
     return layer if is_head and not CheckpointedForward.of(layer) else None
 
 
 def _install(kind: type[Forward], module: nn.Module) -> None:
-    if kind.of(module) is None:  # Else the program has called apply itself.
-        kind.install(module).hide(on_removal=_met.clear)
+    if Forward.of(module) is None:  # Else the program has called apply itself.
+        kind.install(module).hide(on_removal=_forget_modules)
+
+
+def _forget_modules() -> None:
+    _met.clear()
+    _evaluated.clear()
 
 
 def _say(model: nn.Module, blocks: dict[str, nn.Module], head: nn.Module | None) -> None:
@@ -134,7 +155,9 @@ def _say(model: nn.Module, blocks: dict[str, nn.Module], head: nn.Module | None)
     counted = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     done = [f"checkpoints {counted}" if blocks else "finds no repeated blocks to checkpoint"]
     if head is None:
-        done.append("finds no logits to defer")
+        done.append(
+            "finds no output layer" if ModelForward.of(model) else "finds no logits to defer"
+        )
     else:
         name = next(name for name, part in model.named_modules() if part is head)
         done.append(f"{_DEFERS} {name or 'it'}")

@@ -1,4 +1,4 @@
-"""The object that stands in for the ``forward`` of a checkpointed block, or of the head.
+"""The object that stands in for the ``forward`` of a checkpointed block, or of a wide layer.
 
 ``nn.Module.__call__`` runs the block's hooks, and between them ``self.forward``, which an attribute
 of the instance overrides. So hooks stay outside the region and run once, FSDP's among them.
@@ -11,19 +11,22 @@ collector runs. Each way of copying a module binds a new one to the copy.
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._head import run_head
+from .._tiles import LOGITS, MLP, run_deferring, vocabularies_of
 from .._torch.replicas import REPLICATE
 from .region import checkpoint_once
 
 _Forward = Callable[..., object]
 _GET_STATE, _PREPARE_SCRIPT = "__getstate__", "__prepare_scriptable__"
+# With fewer tokens an MLP's tiles would be too small to keep the processor busy.
+_FEWEST_MLP_ROWS_ON_CPU, _FEWEST_MLP_ROWS = 1024, 8192
 
 
 class Forward:
@@ -83,9 +86,12 @@ class Forward:
         return value is self or (type(value) is MethodType and value.__self__ is self)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        if self.is_on and torch.is_grad_enabled():
+        if self.is_on and self._applies_to(args):
             return self._run(args, kwargs)
         return self._real_forward()(*args, **kwargs)
+
+    def _applies_to(self, args: Sequence[object]) -> bool:
+        raise NotImplementedError
 
     def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         raise NotImplementedError
@@ -122,12 +128,59 @@ class Forward:
 
 
 class CheckpointedForward(Forward):
+    def _applies_to(self, args: Sequence[object]) -> bool:
+        return torch.is_grad_enabled()
+
     def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         return checkpoint_once(self._real_forward(), args, kwargs)
 
 
 class HeadForward(Forward):
+    def _applies_to(self, args: Sequence[object]) -> bool:
+        return not torch.compiler.is_compiling()
+
     def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        if torch.compiler.is_compiling():
-            return self._real_forward()(*args, **kwargs)
-        return run_head(self._live_block(), self._real_forward(), args, kwargs)
+        forward = functools.partial(self._real_forward(), *args, **kwargs)
+        return run_deferring(self._live_block(), LOGITS, forward)
+
+
+class ModelForward(Forward):
+    """For a model with no output layer, which may call ``F.linear(h, embedding.weight)`` itself.
+
+    That takes a look at every operator, so it stops after a first forward with no such product.
+    """
+
+    has_logits: bool | None = None
+
+    def _applies_to(self, args: Sequence[object]) -> bool:
+        if torch.compiler.is_compiling() or self.has_logits is False:
+            return False
+        # An encoder leaves its fast path if it is watched, and then fills padded places otherwise.
+        parts = () if torch.is_grad_enabled() else self._live_block().modules()
+        return not any(isinstance(part, nn.TransformerEncoder) for part in parts)
+
+    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        model = self._live_block()
+        vocabularies, widths = vocabularies_of(model), set()
+
+        def is_wanted(outputs: int) -> bool:
+            widths.add(outputs)
+            return outputs in vocabularies
+
+        forward = functools.partial(self._real_forward(), *args, **kwargs)
+        output = run_deferring(model, LOGITS, forward, is_wanted)
+        self.has_logits = self.has_logits or bool(widths & vocabularies)
+        return output
+
+
+class MlpForward(Forward):
+    def _applies_to(self, args: Sequence[object]) -> bool:
+        hidden = args[0] if args else None
+        if torch.compiler.is_compiling() or not isinstance(hidden, Tensor) or hidden.is_nested:
+            return False
+        fewest = _FEWEST_MLP_ROWS_ON_CPU if hidden.is_cpu else _FEWEST_MLP_ROWS
+        return math.prod(hidden.shape[:-1]) >= fewest
+
+    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        forward = functools.partial(self._real_forward(), *args, **kwargs)
+        return run_deferring(self._live_block(), MLP, forward)

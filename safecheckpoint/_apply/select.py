@@ -18,7 +18,7 @@ from types import UnionType
 from torch import Tensor, nn
 
 from .._base.objects import is_a
-from .._head import find_head
+from .._tiles import find_head
 from .._torch.sharding import is_sharded, unwrapped
 from .forward import CheckpointedForward, HeadForward
 
@@ -43,6 +43,12 @@ def select(model: nn.Module, where: Where | None, may_be_empty: bool) -> dict[st
 
 def select_head(model: nn.Module, head: bool | nn.Module, blocks: Iterable[nn.Module]) -> nn.Module:
     layer = head if isinstance(head, nn.Module) else find_head(model, set(blocks))
+    if layer is None:
+        raise ValueError(
+            f"apply found no output layer in this {type(model).__name__}: outside its blocks, no "
+            "linear layer has more outputs than inputs, and it has no embedding. Pass the module "
+            "that makes the logits as head, or leave head out."
+        )
     name = next((name for name, module in model.named_modules() if module is layer), None)
     if name is None or not _can_be_called(layer):
         raise ValueError(

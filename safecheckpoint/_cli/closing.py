@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from .. import _memory, _report
 from .._apply import fit
 from .._base.sizes import format_size
-from .._head import REAL, TILED
 from .._saved import budget
 from .._saved.peak import PeakBudget
+from .._tiles import LOGITS
 from .._torch.compiler import never_compiled
 from .run import Settings
 
@@ -84,8 +84,8 @@ def closing_lines(report: _report.Report, settings: Settings) -> Iterator[str]:
 
 def _on_the_head(report: _report.Report) -> Iterator[str]:
     """The first line has said that the logits are deferred, which may not have come true."""
-    reasons = [row["reason"] for row in report.rows if row["engine"] == REAL]
-    if not reasons and not any(row["engine"] == TILED for row in report.rows):
+    reasons = [row["reason"] for row in report.rows if row["engine"] == LOGITS.real]
+    if not reasons and not any(row["engine"] == LOGITS.tiled for row in report.rows):
         reasons = ["the output layer was not called in training, or only in compiled code"]
     for reason in reasons[:1]:
         yield _report.printable(

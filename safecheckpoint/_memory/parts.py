@@ -43,7 +43,7 @@ _CURES = {
     Part.REGION_INPUTS: _SMALLER_BATCH,
     Part.KEPT_ACTIVATIONS: "a lower --peak or --budget, or the fix for each region that was kept",
     Part.LARGEST_REGION: "smaller regions, such as attention and the MLP apart, with apply(where=)",
-    Part.LOGITS: "give the logits to cross_entropy alone; --report names what needed all of them",
+    Part.LOGITS: "use only operators that keep the logits deferred; --report names any other",
     Part.REST: f"switch off a KV cache in training, as with use_cache=False; or {_SMALLER_BATCH}",
 }
 

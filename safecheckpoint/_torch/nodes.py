@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _PREFIX = "_raw_saved_"
+_TILES = "safecheckpoint._tiles."  # Its Functions save only their inputs, and read them whole.
 # The names that torch's derivative formulas give to an operator's inputs. Its results have many
 # other names, and some of those are workspaces that are only partly written.
 _INPUT_NAMES = frozenset(
@@ -35,6 +36,8 @@ def inputs_saved(node: object, count: int) -> int:
 
     They come first, because an operator saves its inputs before it runs and its results after.
     """
+    if _is_of_tiles(node):
+        return count
     kind: type = type(node)
     names = set(saved_names(kind))
     if names.isdisjoint(_INPUT_NAMES) or not is_understood(node):
@@ -54,7 +57,11 @@ def saves_too_early(node: object) -> bool:
 def is_understood(node: object) -> bool:
     """Whether a node is a built-in operator's, whose saves are complete when it makes the last."""
     kind: type = type(node)
-    return bool(saved_names(kind)) and not saves_too_early(node)
+    return (bool(saved_names(kind)) and not saves_too_early(node)) or _is_of_tiles(node)
+
+
+def _is_of_tiles(node: object) -> bool:
+    return is_custom(node) and getattr(node, "_forward_cls", type).__module__.startswith(_TILES)
 
 
 def fills_its_saves(node: object) -> bool:
@@ -70,7 +77,7 @@ def is_custom(node: object) -> bool:
 def is_users_function(node: object) -> bool:
     """Whether a node runs a ``backward`` that someone wrote by hand."""
     function = getattr(node, "_forward_cls", None)
-    return function is not None and not function.__module__.startswith("torch.")
+    return function is not None and not function.__module__.startswith(("torch.", _TILES))
 
 
 def hand_back_originals(node: Any, originals: list[Tensor]) -> None:

@@ -2,24 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from .compiler import starts_no_graph
+
 T = TypeVar("T", bound=Tensor)
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_torch_function = torch._C.DisableTorchFunction
+# What ``__torch_function__`` is given, also if a library has replaced ``functional.linear``.
+linear: Callable[..., Tensor] = torch._C._nn.linear
+
+_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 
 
-def make_wrapper(kind: type[T], layout: Tensor, device: torch.device) -> T:
+def make_wrapper(kind: type[T], layout: Tensor, device: torch.device, refusal: str) -> T:
     """A ``kind`` on ``device``, with the shape, strides and dtype of ``layout``."""
     make: Callable[..., T] = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
     wrapper = make(kind, layout.shape, strides=layout.stride(), dtype=layout.dtype, device=device)
     # An extension that asks for its address then gets an error, and not a null pointer.
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    # Only a build for CUDA or ROCm can refuse a read-only address too.
+    if refuse := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        with without_subclasses():
+            refuse(wrapper.untyped_storage()._cdata, refusal)
     return wrapper
+
+
+def set_apply(wrapper: Callable[..., object] | None) -> None:
+    """Send each ``Function.apply`` to ``wrapper(apply, kind, *args)``, or with None stop that.
+
+    Programs keep bound methods, as in ``fused = Fused.apply``. Those too go on to their base class.
+    """
+    if wrapper is None:
+        del _FUNCTION_BASE.apply
+        return
+
+    @starts_no_graph
+    def apply(kind: type, /, *args: object, **kwargs: object) -> object:
+        return wrapper(super(_FUNCTION_BASE, kind).apply, kind, *args, **kwargs)
+
+    _FUNCTION_BASE.apply = classmethod(apply)
+
+
+def reshaped_as_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """For a tensor that nothing else uses. The result is no view, so it can be written freely."""
+    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
+    return result
+
+
+@functools.cache
+def before_set_data(real_of: Callable[[Tensor], Tensor | None]) -> object:
+    """From now on ``tensor.data = wrapper`` takes the memory of ``real_of(wrapper)``, if any.
+
+    That statement would take the wrapper's null pointer. It passes no hook of a subclass, but first
+    calls this operator. The kernel is for a key that only such subclasses and modes have.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: Tensor, source: Tensor) -> object:
+        with without_torch_function():
+            real = real_of(source)
+            with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+                if real is not None:
+                    source.data = real.data
+                return operator.decompose(tensor, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, kernel, "PythonTLSSnapshot")
+    return library  # The kernel lasts for as long as the cache holds this.
+
+
+def is_ddp_sink(kind: type) -> bool:
+    """DDP sends all outputs through this Function, which changes none of them."""
+    return kind is torch.nn.parallel.distributed._DDPSink
 
 
 def leave_graph() -> None:

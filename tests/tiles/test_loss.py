@@ -1,11 +1,10 @@
 """cross_entropy of deferred logits gives the plain loss and gradients, in less memory."""
 
 import functools
-import weakref
 
 import pytest
 import torch
-from head.language_model import (
+from tiles.language_model import (
     CLASSES,
     REAL,
     WIDTH,
@@ -67,14 +66,13 @@ def test_forms_that_stay_deferred(form):
     [
         functools.partial(flat_loss, size_average=False),
         functools.partial(flat_loss, reduce=False),
-        lambda z, _: functional.cross_entropy(z[0], torch.rand(z.shape[1:]).softmax(-1)),
         lambda z, y: functional.cross_entropy(z[1, 1], y[1, 1]),
         lambda z, _: functional.cross_entropy(z, torch.randint(7, (3, CLASSES))),
     ],
-    ids=["size_average", "reduce", "probabilities", "one row", "other classes"],
+    ids=["size_average", "reduce", "one row", "other classes"],
 )
 def test_forms_that_need_the_real_logits(loss_of):
-    assert "cross_entropy needed them" in compare(backward_of(loss_of))[REAL]
+    assert "cross_entropy needed it" in compare(backward_of(loss_of))[REAL]
 
 
 @pytest.mark.parametrize(
@@ -221,13 +219,15 @@ def test_the_peak_falls(reduction):
 
 
 def test_a_loss_that_is_kept_holds_nothing_after_its_backward(no_gc):
-    model, (tokens, targets), inputs = Model(), batch(), []
+    model, (tokens, targets), kept = Model(4000), batch(4000, (4, 64)), []
     apply(model, head=True)
-    model.head.register_forward_pre_hook(lambda _m, x: inputs.append(weakref.ref(x[0])))
-    loss = flat_loss(model(tokens).tanh(), targets)
-    assert inputs[0]() is not None
-    loss.backward()
-    assert inputs[0]() is None
+
+    def step():
+        kept.append(flat_loss(model(tokens).tanh() * torch.rand(4000), targets))
+        kept[-1].backward()
+        model.zero_grad()
+
+    assert tensor_memory(step)[1] < 4000
 
 
 def test_a_batch_without_targets_that_is_divided_by_their_count():

@@ -1,13 +1,15 @@
-"""Try ``apply(model, head=True)`` on every causal language model of transformers, made small.
+"""Try ``--fit`` and its tiles on every causal language model of transformers, made small.
 
 Each model runs in a process of its own, with limits on time and memory. One that cannot train in
 its small form without safecheckpoint is counted apart.
 
-    python -m benchmarks.head_sweep [MODEL_TYPE ...]
+    python -m benchmarks.tiles_sweep [MODEL_TYPE ...]
 """
 
 import argparse
 import collections
+import contextlib
+import io
 import multiprocessing
 import resource
 import sys
@@ -18,13 +20,15 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import safecheckpoint
+from safecheckpoint._apply import fit
+from safecheckpoint._tiles import LOGITS, MLP
 
-VOCABULARY, SECONDS, MOST_PARAMETERS, MOST_BYTES = 1000, 40, 60e6, 6 * 2**30
-DEFERRED, REAL, UNTESTED = "deferred and right", "right, on the real logits", "does not run small"
+VOCABULARY, SECONDS, MOST_PARAMETERS, MOST_BYTES = 1000, 90, 60e6, 6 * 2**30
+UNTESTED, FAILED, WRONG = "does not run small", "FAILED", "WRONG"
 SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd emb_dim embed_dim embedding_size word_embed_proj_dim",
-    96: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_ff dff "
+    256: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_ff dff "
     "ffn_hidden_size",
     32: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size",
     16: "head_dim kv_lora_rank q_lora_rank rotary_dim mamba_chunk_size chunk_size",
@@ -89,25 +93,28 @@ def first_line(error):
 
 def judge(kind, send):
     torch.manual_seed(0)
-    tokens = torch.randint(3, 200, (2, 16))
+    tokens = torch.randint(3, 200, (64, 16))  # An MLP needs so many to be tiled.
     try:
         model, loss, gradient = small_model(kind, tokens)
     except Exception as error:
         return UNTESTED, first_line(error)
-    send(("FAILED", "it crashed or took too long"))
+    send((FAILED, "it crashed or took too long"))
     try:
-        safecheckpoint.apply(model, head=True)
-        with safecheckpoint.report() as seen:
+        fit.install(contextlib.ExitStack())
+        with safecheckpoint.report() as seen, contextlib.redirect_stderr(io.StringIO()):
             our_loss, ours = step(model, tokens)
     except Exception as error:
-        return "FAILED", first_line(error)
+        return FAILED, first_line(error)
     error = float((ours - gradient).norm() / gradient.norm())
     if not (error < 1e-4 and torch.allclose(our_loss, loss)):
-        return "WRONG", f"the gradient is off by {error:.1e}"
-    reasons = [row["reason"] for row in seen.rows if row["engine"] == "the real logits"]
-    if reasons or not any(row["engine"] == "a loss in tiles" for row in seen.rows):
-        return REAL, "; ".join(reasons) or "the output layer was not called"
-    return DEFERRED, f"{error:.0e}"
+        return WRONG, f"the gradient is off by {error:.1e}"
+    engines = {row["engine"]: row["reason"] for row in seen.rows}
+    logits, mlp = (
+        "real" if each.real in engines else "tiled" if each.tiled in engines else "not found"
+        for each in (LOGITS, MLP)
+    )
+    reasons = [engines[each.real] for each in (LOGITS, MLP) if each.real in engines]
+    return f"right; logits {logits}, MLP {mlp}", "; ".join([f"{error:.0e}", *reasons])
 
 
 def child(kind, pipe):
@@ -129,7 +136,7 @@ def outcome_of(kind):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.head_sweep", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles_sweep", description=__doc__)
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", help="by default, all")
     kinds = parser.parse_args().kinds or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     if unknown := set(kinds) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
@@ -144,9 +151,9 @@ def main():
     for kind in kinds:
         verdict, detail = outcome_of(kind)
         counts[verdict] += 1
-        print(f"{kind:28}{verdict:28}{detail}", flush=True)
+        print(f"{kind:28}{verdict:44}{detail}", flush=True)
     print(*(f"{count} {verdict}" for verdict, count in counts.most_common()), sep="\n")
-    return 1 if set(counts) - {DEFERRED, REAL, UNTESTED} else 0
+    return 1 if counts.keys() & {FAILED, WRONG} else 0
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from head.language_model import REAL, Model, batch
 from helpers import mlp
+from tiles.language_model import REAL, Model, batch
 from torch import nn
 
 from safecheckpoint import apply, report

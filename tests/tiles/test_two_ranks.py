@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from head.language_model import REAL, TILED, Model, batch, flat_loss
 from helpers import python
+from tiles.language_model import REAL, TILED, Model, batch, flat_loss
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,10 +37,10 @@ def with_parts(wrap):
     return lambda model: wrap(model, [*model.layers, model.head])
 
 
-# Each with what becomes of the logits. That search for unused parameters takes all outputs.
 WAYS = [
     (DistributedDataParallel, TILED),
-    (functools.partial(DistributedDataParallel, find_unused_parameters=True), REAL),
+    (functools.partial(DistributedDataParallel, find_unused_parameters=True), TILED),
+    (functools.partial(DistributedDataParallel, static_graph=True), TILED),
     (fsdp1, TILED),
     (with_parts(fsdp1), TILED),
 ]
@@ -60,7 +60,7 @@ def train(wrap, has_head, loss):
         tokens, targets = batch()
         logits, value = model(tokens, targets if loss == "inside" else None)
         if loss != "inside":
-            value = flat_loss(logits if loss == "outside" else logits.sin(), targets)
+            value = flat_loss(logits if loss == "outside" else logits.cumsum(-1), targets)
         value.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,11 +1,15 @@
 """A small language model, and the comparison of a program on it with plain autograd."""
 
+import contextlib
+from unittest import mock
+
 import torch
 from helpers import mlp, seed
 from torch import nn
 from torch.nn import functional
 
 import safecheckpoint
+from safecheckpoint._apply import fit
 
 CLASSES, WIDTH = 37, 8
 TILED, REAL = "a loss in tiles", "the real logits"
@@ -61,4 +65,15 @@ def compare(program, make=Model, tolerance=1e-5):
 
 
 def assert_tiled(program, make=Model, **options):
-    assert list(compare(program, make, **options)) == [TILED]
+    engines = compare(program, make, **options)
+    assert list(engines) == [TILED], engines
+
+
+@contextlib.contextmanager
+def fitting():
+    """What ``run --fit`` does, without its setting for ``malloc``, which could not be undone."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(safecheckpoint.patch())
+        undo.enter_context(mock.patch.object(fit, "return_freed_blocks"))
+        fit.install(undo)
+        yield

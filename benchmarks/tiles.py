@@ -1,0 +1,130 @@
+"""A language model's step with its wide tensors in tiles, against the library's own switch."""
+
+import copy
+import functools
+import statistics
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import safecheckpoint
+from safecheckpoint._apply.forward import MlpForward
+from safecheckpoint._tiles import find_mlp_layers
+
+from .measure import interleaved_times, median_ratio, tensor_memory
+
+SWITCH, OURS = "the library's switch", "tiles"
+FUSED, BY_HAND = "the switch and linear_cross_entropy", "the switch and an MLP tiled by hand"
+
+
+def llama(words, width, wide, layers):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": wide, "num_attention_heads": width // 64}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=words, num_hidden_layers=layers, **sizes))
+
+
+def distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+
+def logits_of(model, text):
+    return model(text[:, :-1], use_cache=False).logits
+
+
+def cross_entropy(model, text):
+    return functional.cross_entropy(logits_of(model, text).flatten(0, 1), text[:, 1:].flatten())
+
+
+def fused_cross_entropy(model, text):
+    hidden = model.base_model(text[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
+    # Without options it makes all the logits, as the plain loss does.
+    options, weight = nn.LinearCrossEntropyOptions(), model.lm_head.weight
+    return functional.linear_cross_entropy(hidden, weight, text[:, 1:].flatten(), options=options)
+
+
+def log_probabilities(model, text):
+    scores = logits_of(model, text).log_softmax(-1).gather(-1, text[:, 1:, None]).mean((1, 2))
+    return -functional.logsigmoid(scores[::2] - scores[1::2]).mean()
+
+
+def z_loss_and_accuracy(model, text):
+    logits, targets = logits_of(model, text).flatten(0, 1), text[:, 1:].flatten()
+    accuracy = (logits.argmax(-1) == targets).float().mean()
+    penalty = logits.logsumexp(-1).square().mean()
+    return functional.cross_entropy(logits, targets) + 1e-4 * penalty + accuracy
+
+
+SMALL = "Llama: 8 layers of width 256, 16,000 words", functools.partial(llama, 16_000, 256, 896, 8)
+LONG = "Llama: 3 layers of width 128, MLP of 1,024", functools.partial(llama, 256, 128, 1024, 3)
+JOBS = [  # a model, the shape of the batch, a loss, and the other way to try
+    (*SMALL, (8, 256), cross_entropy, FUSED),
+    (*SMALL, (8, 256), log_probabilities, None),
+    (*SMALL, (8, 256), z_loss_and_accuracy, None),
+    (*LONG, (1, 4096), cross_entropy, BY_HAND),
+    ("distilgpt2", distilgpt2, (8, 256), cross_entropy, FUSED),
+]
+
+
+def in_tiles(model):
+    """As under ``--fit``, but without its setting for ``malloc``, which would reach every way."""
+    for name in safecheckpoint.apply(model, head=True).names:
+        for layer in find_mlp_layers(model.get_submodule(name)):
+            MlpForward.install(layer)
+    return model
+
+
+def with_switch(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def tiled_by_hand(model):
+    def run(forward, hidden):
+        tiles = [checkpoint(forward, tile, use_reentrant=False) for tile in hidden.chunk(8, dim=1)]
+        return torch.cat(tiles, dim=1)
+
+    for layer in model.model.layers:
+        layer.mlp.forward = functools.partial(run, layer.mlp.forward)
+    return model
+
+
+def steps_of(model, text, loss, other):
+    def step(net, loss):
+        loss(net, text).backward()
+        net.zero_grad()
+
+    ways = {OURS: (in_tiles(copy.deepcopy(model)), loss)}
+    ways = {SWITCH: (with_switch(model), loss), **ways}
+    if other == BY_HAND:
+        ways[other] = tiled_by_hand(copy.deepcopy(model)), loss
+    elif other == FUSED and hasattr(functional, "linear_cross_entropy"):
+        ways[other] = model, fused_cross_entropy
+    return {name: functools.partial(step, *way) for name, way in ways.items()}
+
+
+def table(options):
+    yield "Model", "Tokens", "Loss", "Way", "Peak", "Ratio", "Time", "Ratio"
+    for title, build, (batch, length), loss, other in JOBS:
+        if options.offline and build is distilgpt2:
+            continue
+        model = build().train().to(options.device)
+        text = torch.randint(model.config.vocab_size, (batch, length + 1), device=options.device)
+        steps = steps_of(model, text, loss, other)
+        peaks = {name: tensor_memory(step, options.device)[0] for name, step in steps.items()}
+        times = interleaved_times(steps, options.rounds, options.device)
+        for name, peak in peaks.items():
+            yield (
+                title,
+                f"{batch} \N{MULTIPLICATION SIGN} {length:,}",
+                loss.__name__.replace("_", " "),
+                name,
+                f"{peak / 2**20:,.0f} MiB",
+                f"{peak / peaks[SWITCH]:.2f}",
+                f"{statistics.median(times[name]):.2f} s",
+                f"{median_ratio(times[name], times[SWITCH]):.2f}",
+            )

@@ -1,0 +1,25 @@
+"""What other libraries put on every module's inputs and outputs, and what each thing does.
+
+A deferred tensor would have to be made real for a hook or a Function that it does not know.
+"""
+
+from __future__ import annotations
+
+_ZERO = "deepspeed.runtime.zero"
+_MARKERS = ("PreBackwardFunctionForModule", "PostBackwardFunctionModule")
+
+
+def is_scaling_hook(hook: object) -> bool:
+    """DeepSpeed's engine divides a gradient by its accumulation steps, or returns it as it is."""
+    is_deepspeeds = str(getattr(hook, "__module__", "")).startswith("deepspeed.")
+    return is_deepspeeds and getattr(hook, "__qualname__", "").startswith("OutputBackwardHook")
+
+
+def is_marking_function(kind: type) -> bool:
+    """ZeRO-3's return their argument unchanged, and gather or release weights in the backward."""
+    return kind.__name__ in _MARKERS and kind.__module__.startswith(_ZERO)
+
+
+def is_linear_function(kind: type) -> bool:
+    """ZeRO-3 puts this one in the place of ``torch.nn.functional.linear``."""
+    return kind.__name__ == "LinearFunctionForZeroStage3" and kind.__module__.startswith(_ZERO)
