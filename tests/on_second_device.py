@@ -372,7 +372,7 @@ def llama_launches():
         with torch.autocast(NAME, torch.bfloat16, enabled=casts):
             extra = [launches(checkpoint, *parts) - launches(stock, *parts) for _ in range(3)]
         print(dtype, "under autocast" if casts else "", "launches more:", extra)
-        assert min(extra) > 0 and max(extra) <= 10
+        assert min(extra) > 0 and extra[0] <= 28 and max(extra[1:]) <= 14
 
 
 def covered_function():

@@ -56,7 +56,7 @@ NOTE [The rules]. The code cites them by number.
        if is_recomputing(): self.cursor += 1         # stands
 
 8. A random stream that moved while another thread ran may be that thread's. It is then data, under
-   rule 2. So may a new key in a dict that the forward left alone, which then stays. ::
+   rule 2. So may a new key, item or flag where the forward wrote none, which then stays. ::
 
        random.shuffle(batch)    # in a loader thread, which must not repeat its numbers
 

@@ -170,7 +170,11 @@ class Attempt:
         if effects.changes and not replay.loads_weights:
             has_others_changes = not replay.changes.keys() <= replay.writes.entries.keys()
             is_odd = not {Effect.REPEAT, Effect.OUTPUT}.issuperset(effects.kinds.values())
-            if is_odd and not have_others_run(replay.surroundings.clocks):
+            if is_odd and have_others_run(replay.surroundings.clocks):
+                # One that was stopped on its way may have left a push without its pop.
+                if not (self.error or evidence.other_metadata or self.was_cut_off):
+                    replay.maybe_anothers = effects.like_another_threads()
+            elif is_odd:
                 self.has_strayed = effects.may_come_from_todays_data(
                     replay.writes, has_others_changes
                 )

@@ -55,6 +55,7 @@ class Replay:
     has_moved_weights = False
     has_seemed_to_take_back = False  # at its last save
     _strays = _NO_CHANGES  # at that moment
+    maybe_anothers: Collection[Entry] = ()  # the writes that stay even if it fails (rule 8)
     _is_untouched = False  # whether it is known to have left all as it is today
     _hooks: Hooks | None = None
     # What the modules' forward hooks can reach, if they may run where torch's would not.
@@ -255,7 +256,7 @@ class Replay:
             write = self.writes.entries.get(entry)
             return effect is Effect.TAKE_BACK or tracks_loads(change, write)
         if not stands:
-            return False
+            return entry in self.maybe_anothers
         if effect is Effect.STRAY and entry in self._strays:
             if was_cut_off or (callers := self.changes.get(entry)) is None:
                 return not was_cut_off

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._base.tensors import tensors_in
 from .._state import MISSING, Change, Entry, limits
 from .._state.change import ITEMS, ORDER, REQUIRES_GRAD, VALUES, Changes
+from .._state.kinds import ATOMS
 from .._state.tensors import size_of
 from .writes import Write, Writes, is_output, is_unset, summary
 
@@ -122,6 +123,14 @@ class Effects(NamedTuple):
         tapes = [entry for entry in (*writes.entries, *writes.outputs) if entry[1] is ITEMS]
         is_replaying = any(entry not in self.changes for entry in tapes)
         return any(map(is_update, self.of(Effect.STRAY).values())) and not is_replaying
+
+    def like_another_threads(self) -> set[Entry]:
+        """Rule 8: a queue's new items, and flags and numbers that came with no new tensor."""
+        strays = self.of(Effect.STRAY)
+        queues = {entry for entry, change in strays.items() if appended(change)}
+        rest = [change for entry, change in strays.items() if entry not in queues]
+        is_plain = all(type(change.new) in ATOMS for change in rest)
+        return set(strays) if is_plain else queues
 
     def of(self, effect: Effect) -> Changes:
         return {entry: self.changes[entry] for entry, kind in self.kinds.items() if kind is effect}
