@@ -33,14 +33,17 @@ class Route:
         found = [missing.pop(key) for key, each in list(missing.items()) if can_start_route(each)]
         self._starts = list(map(weakref.ref, found))
         # Each step picks the holders among all that is found, and then some of what they hold.
-        self._steps: list[tuple[_Picker, _Picker]] = []
+        self._steps: list[tuple[_Picker, _Picker, _Picker]] = []
         first = 0
         while missing and first < len(found):
             opened = [n for n in range(first, len(found)) if id(found[n]) in holders]
-            first, held = len(found), gc.get_referents(*map(found.__getitem__, opened))
+            # In older releases the collector lists nothing for a tensor that a graph holds.
+            tensors = _picker([n for n in opened if is_a(found[n], Tensor)])
+            rest = _picker([n for n in opened if not is_a(found[n], Tensor)])
+            first, held = len(found), [*gc.get_referents(*rest(found)), *map(vars, tensors(found))]
             taken = [n for n, key in enumerate(map(id, held)) if missing.pop(key, self) is not self]
             found += map(held.__getitem__, taken)
-            self._steps.append((_picker(opened), _picker(taken)))
+            self._steps.append((rest, tensors, _picker(taken)))
         positions = {id(each): n for n, each in enumerate(found)}
         self._wanted = _picker([positions.get(id(each), len(found)) for each in wanted])
         self._spans = [slice(*ends) for ends in pairwise(accumulate(map(len, objects), initial=0))]
@@ -51,10 +54,10 @@ class Route:
         """The same lists of the same objects, or None if any but a tensor has been replaced."""
         found = list(map(dereference, self._starts))
         try:
-            for holders, held in self._steps:
-                found += held(gc.get_referents(*holders(found)))
+            for rest, tensors, held in self._steps:
+                found += held([*gc.get_referents(*rest(found)), *map(vars, tensors(found))])
             wanted = list(self._wanted(found))
-        except IndexError:
+        except (IndexError, TypeError):
             return None
         is_same = self._identify(wanted) == self._identities
         return list(map(wanted.__getitem__, self._spans)) if is_same else None
