@@ -18,6 +18,7 @@ from torch.distributed import fsdp
 from torch.nn import functional
 
 WORDS, WIDTH, STEPS = 50, 16, 3
+LENGTH = 48  # With fewer tokens, deferring the logits would not lower the peak.
 runs = [0]
 
 
@@ -66,7 +67,7 @@ def loss_of(logits, tokens):
 
 def train(model, forward=None):
     optimizer, correct = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9), 0
-    for tokens in torch.randint(WORDS, (STEPS, 4, 8)):
+    for tokens in torch.randint(WORDS, (STEPS, 4, LENGTH)):
         optimizer.zero_grad()
         logits = (model if forward is None else forward)(tokens)
         loss_of(logits, tokens).backward()
@@ -145,7 +146,7 @@ def lightning():
             return torch.optim.SGD(self.parameters(), lr=0.5)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    loader = torch.utils.data.DataLoader(torch.randint(WORDS, (4 * STEPS, 8)), batch_size=4)
+    loader = torch.utils.data.DataLoader(torch.randint(WORDS, (4 * STEPS, LENGTH)), batch_size=4)
     pl.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(task := Task(), loader)
     return {**task.state_dict(), "mean": task.mean}
 
@@ -160,7 +161,8 @@ def trainer(is_checkpointed=False):
     for layer in base.model.layers:
         layer.input_layernorm.register_forward_hook(lambda *_: runs.__setitem__(0, runs[0] + 1))
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(WORDS, (4 * STEPS, 8))]
+    rows = torch.randint(WORDS, (4 * STEPS, LENGTH))
+    data = [{"input_ids": row, "labels": row} for row in rows]
     options = transformers.TrainingArguments(
         Path(sys.argv[1], "trainer"),
         per_device_train_batch_size=4,

@@ -198,7 +198,7 @@ def test_what_the_peak_is_made_of():
         assert memory_parts(model)[1]["kept_activations"] == 3 * region
     handle.remove()
     apply(model, head=True)
-    assert memory_parts(model)[1]["logits"] == parts["logits"] // 8
+    assert memory_parts(model)[1]["logits"] == 64 * 7000 * 12  # one tile
 
 
 def test_counting_the_weights_keeps_nothing_alive(no_gc):

@@ -56,6 +56,12 @@ def test_two_ranks(tmp_path):
     assert "finds no" not in said and "found no" not in said and "a loss in tiles" in engines
 
 
+def test_it_names_the_operator_that_needed_all_the_logits(write):
+    source = LARGE.replace("model(tokens)", "model(tokens).cumsum(0)")
+    said = python(*RUN, "--fit", write("train.py", source, "main(steps=1)")).stderr
+    assert re.search(r"could not always defer the logits: cumsum needed it, at .*train.py:", said)
+
+
 def test_it_says_why_it_found_nothing():
     done = python(*RUN, "--fit", "-c", "import torch; torch.ones(1, requires_grad=True).backward()")
     assert "--fit found no model" in done.stderr
@@ -80,11 +86,11 @@ def test_a_share_respects_the_limit_of_the_process(write):
     """It used to be a share of the machine's memory, so the budget grew until the job died."""
     rest = """
         used = int(open("/proc/self/status").read().split("VmData:")[1].split()[0]) * 1024
-        blocks = nn.Sequential(*[nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8))
+        blocks = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8192), nn.Tanh(), nn.Linear(8192, 8))
                                  for _ in range(40)])
         resource.setrlimit(resource.RLIMIT_DATA, (used + 250 * 2**20,) * 2)
         for _ in range(5):
-            blocks(torch.randn(2048, 8)).sum().backward()
+            blocks(torch.randn(512, 8)).sum().backward()  # too few rows for tiles
     """
     said = python(*RUN, "--fit", "--peak", "90%", write("train.py", LARGE, rest)).stderr
     assert 0 < int(re.search(r"It saved (\d+)% of the recomputes, \d+ of 200", said)[1]) < 50

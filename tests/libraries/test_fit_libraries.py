@@ -12,4 +12,4 @@ def test_trainer_and_lightning(tmp_path):
     assert LINE.format("PeftModelForCausalLM", "LlamaDecoderLayer", head) in said
     assert LINE.format("Language", "Block", "head") in said
     assert "a loss in tiles" in engines and "Forward hooks inside those blocks" in said
-    assert "--fit could not always defer the logits: detach needed them" in said
+    assert "--fit could not always defer the logits" not in said

@@ -156,7 +156,9 @@ def test_a_function_that_returns_a_deferred_tensor_keeps_its_place_in_the_graph(
             wide = torch.utils.checkpoint.checkpoint(self.up, h, use_reentrant=True)
             return self.down(wide.tanh())
 
-    assert compare(lambda: Stack(Checkpointing)) == {WHOLE}
+    # Before torch 2.8 nothing tells the inner checkpoint from the block's, so it stays deferred.
+    expected = WHOLE if torch.__version__ >= "2.8" else TILED
+    assert compare(lambda: Stack(Checkpointing)) == {expected}
 
 
 @pytest.mark.parametrize("size", [0, "100KiB", "1GiB"])

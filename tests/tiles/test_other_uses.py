@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -343,9 +344,14 @@ def test_they_can_be_assigned_to_another_tensors_data():
     assert run_code(code).split() == ["True", "True"]
 
 
-def test_native_code_gets_an_error_in_place_of_a_null_pointer(model):
-    with pytest.raises(RuntimeError, match=r"data pointer|deferred"):
-        torch.utils.dlpack.to_dlpack(model(batch()[0]).detach())
+def test_native_code_gets_the_values_or_an_error_and_never_a_null_pointer(model):
+    logits = model(batch()[0]).detach()
+    try:
+        exported = torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits))
+    except RuntimeError as error:
+        assert re.search(r"data pointer|deferred", str(error))
+    else:  # torch 2.6 exports a view, which an operator makes.
+        assert exported.data_ptr() and torch.allclose(exported, logits)
 
 
 def test_code_that_bypasses_the_subclass_gets_values_and_gives_gradients(model):
