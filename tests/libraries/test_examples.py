@@ -46,7 +46,7 @@ def test_the_command():
 
 @pytest.mark.slow
 def test_fit_keeps_the_loss_of_the_readmes_script():
-    script = ROOT / "examples" / "lora.py", "--steps=2", "--batch-size=1", "--length=32"
+    script = ROOT / "examples" / "lora.py", "--steps=2", "--batch-size=2", "--length=256"
     plain = python(*script, timeout=600)
     fitted = python("-m", "safecheckpoint", "run", "--fit", "--report", *script, timeout=600)
     losses = [float(re.search(r"mean loss ([\d.]+)", run.stdout)[1]) for run in (plain, fitted)]
