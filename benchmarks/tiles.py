@@ -79,7 +79,7 @@ def in_tiles(model):
 
 
 def with_switch(model):
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     return model
 
 
