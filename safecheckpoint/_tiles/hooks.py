@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._patch.adapters.output_hooks import is_scaling_hook
 from .._torch.sharding import is_sharding_hook
+from .._torch.wrappers import without_subclasses
 from .calls import functions_named
 from .deferred import Deferred
 from .origin import WAY_OUT
@@ -35,6 +36,18 @@ def run(function: Callable[..., object], state: Deferred, *args: Any, **kwargs: 
         state.has_hooks = True
         return function(state.use_anchor(), hook)
     return function(place_of_gradient(state, function.__name__), *args, **kwargs)
+
+
+def refuse_if_retained_unseen(tensor: Tensor, state: Deferred) -> None:
+    """Before torch 2.13, ``backward(inputs=[logits])`` tells no subclass, and no tile serves it."""
+    with without_subclasses():
+        is_retained = tensor.retains_grad
+    if is_retained:
+        raise state.origin.site.error(
+            "its deferred result has got no gradient from backward(inputs=...)",
+            "this release of torch does not say which tensors that call asks for",
+            f"call torch.autograd.grad(loss, logits), or {WAY_OUT}",
+        )
 
 
 def place_of_gradient(state: Deferred, operator: str) -> Tensor:

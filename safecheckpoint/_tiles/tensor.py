@@ -75,6 +75,7 @@ class DeferredTensor(Tensor):
                 with without_subclasses():
                     return function(*args, **call.kwargs)
             if function in hooks.FUNCTIONS:
+                hooks.refuse_if_retained_unseen(args[0], state)
                 return hooks.run(function, state, *args[1:], **call.kwargs)
         result = without_real_tensors(call)
         return _on_real_tensors(call) if result is None else result

@@ -224,6 +224,14 @@ def test_their_gradient_after_the_loss(ask, is_real_too):
     assert set(compare(program, lambda: Model(is_tied=True))) == {TILED, REAL}
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="it gets the gradient")
+def test_as_an_input_of_backward_on_an_older_torch_it_is_refused(model):
+    tokens, targets = batch()
+    logits = model(tokens)
+    with pytest.raises(CheckpointError, match=r"call torch\.autograd\.grad"):
+        as_an_input(flat_loss(logits, targets), logits)
+
+
 def test_the_gradient_of_a_view_that_is_both_tiled_and_real_is_refused(model):
     tokens, targets = batch()
     view = model(tokens)[:, 1:]
