@@ -114,6 +114,14 @@ def test_under_autocast(name):
     assert_tiled(program, tolerance=0.2)
 
 
+@pytest.fixture
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("in_float64")  # The sine of a large sum magnifies its rounding.
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_second_derivative(name):
     def program(model, tokens, targets):
@@ -122,7 +130,7 @@ def test_a_second_derivative(name):
         sum(each.square().sum() for each in gradients).backward()
         return gradients
 
-    assert_tiled(program, lambda: Model(is_tied=True), tolerance=2e-3)
+    assert_tiled(program, lambda: Model(is_tied=True), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
