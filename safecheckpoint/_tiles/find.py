@@ -26,14 +26,17 @@ def find_mlp_layers(block: nn.Module) -> list[nn.Module]:
 
     A fused gate has twice as many outputs as that other one takes.
     Attention mixes the rows, so its projections would always have to be made real.
+    A bottleneck, such as a small expert, narrows first, and widens only to the block's own width.
     """
     mixing = {part for part in block.modules() if _ATTENTION.search(type(part).__name__)}
     layers = list(_linear_layers(block, mixing - {block}))
     narrowed = {inputs for _, inputs, outputs in layers if outputs < inputs}
+    sizes = [(inputs, outputs) for _, inputs, outputs in layers]
     return [
         layer
         for layer, inputs, outputs in layers
         if outputs >= 2 * inputs and narrowed & {outputs, outputs / 2} and layer is not block
+        if (outputs, inputs) not in sizes[: sizes.index((inputs, outputs))]
     ]
 
 

@@ -233,6 +233,12 @@ def test_attentions_projections_are_left_alone():
     assert find_mlp_layers(block) == [mlp.gate_and_up]
 
 
+def test_the_way_out_of_a_bottleneck_is_no_mlp():
+    gate, down, up = nn.Linear(WIDTH, WIDE), nn.Linear(WIDE, WIDTH), nn.Linear(WIDTH, WIDE)
+    block = nn.ModuleList([nn.Linear(WIDTH, 2), nn.Linear(2, WIDTH), gate, down, up])
+    assert find_mlp_layers(block) == [gate, up]
+
+
 def test_a_model_that_is_only_evaluated_has_its_logits_deferred():
     model, data = Model(4000).eval(), batch(4000, (4, 64))
     losses = []
