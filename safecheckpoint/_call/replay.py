@@ -227,11 +227,15 @@ class Replay:
     def _to_undo(self, stands: bool, was_cut_off: bool) -> dict[Entry, _Value]:
         changes, kinds = self.effects(self._today)
         hooks = self._hooks_at_last_save if stands else self._hooks_at_start
-        if not (changes or hooks or self.loads or self.call.accelerator):
+        if not (changes or hooks or self.loads or self.call.accelerator or self.plan.rewound):
             return {}
         undo: dict[Entry, _Value] = {
             (id(t), VALUES): (t, VALUES, c) for t, c in self._today.clones()
         }
+        # A signature has no names of attributes, so a new one can hide a rewound one of its value.
+        for entry, change in self.plan.rewound.items():
+            if adds_or_removes_key(change):
+                undo[entry] = change.holder, change.key, change.new
         for entry, change in changes.items():
             undo[entry] = change.holder, change.key, self._todays(entry, change)
             if entry in self.plan.rewound:

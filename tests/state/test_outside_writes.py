@@ -352,3 +352,19 @@ def test_two_regions_trade_tensors_through_queues(modules):
     """
     printed = run_code(code, timeout=60)
     assert printed.endswith("[True, True]") and (modules != "one each" or "[2, 2]" in printed)
+
+
+def test_a_threads_new_attribute_does_not_hide_a_rewound_one_of_the_same_value():
+    class Scaled(nn.Module):
+        def forward(self, t):
+            if in_backward() and not hasattr(self, "gain"):
+                outsider(setattr, self, "step", 2)
+            return (t * getattr(self, "gain", 1)).sin()
+
+    model, x = Scaled(), leaf()
+    with other_thread() as outsider:
+        loss = checkpoint(model, x).sum()
+        model.gain = 2
+        loss.backward()
+    assert torch.equal(x.grad, torch.autograd.grad(x.sin().sum(), x)[0])
+    assert model.gain == model.step == 2
