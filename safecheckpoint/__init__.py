@@ -28,6 +28,7 @@ __all__ = [
     "cover",
     "create_selective_checkpoint_contexts",
     "detach_variable",
+    "fit",
     "get_device_states",
     "is_patched",
     "is_recomputing",
@@ -58,6 +59,7 @@ _HOMES = {
     "checkpoint": "._checkpoint",
     "checkpoint_sequential": "._checkpoint",
     "cover": "._patch",
+    "fit": "._fit",
     "is_patched": "._patch",
     "is_recomputing": "._state",
     "leave_alone": "._state",
@@ -88,6 +90,7 @@ if _typing.TYPE_CHECKING:
     from ._apply import apply
     from ._base.errors import CheckpointError, CheckpointWarning, ReentrantDepthError
     from ._checkpoint import CheckpointFunction, checkpoint, checkpoint_sequential
+    from ._fit import fit
     from ._options import options
     from ._patch.functions import cover
     from ._patch.switch import is_patched, patch, unpatch

@@ -23,13 +23,10 @@ from ._compiled.handover import Settings
 from ._options import OPTION_NAMES, ContextFn, Options, require_callable
 from ._region import run_region
 from ._route import Engine, note_plain, routing
-from ._torch.compiler import is_tracing, never_compiled
+from ._torch.compiler import is_jit_tracing, is_tracing, never_compiled
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# TorchScript is being taken out of torch.
-_is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 @overload
@@ -128,7 +125,7 @@ def call(
         return _call_forced(function, args, kwargs, settings)
     if is_tracing():
         return _compiled.hand_to_tracer(function, args, kwargs, settings)
-    if _is_jit_tracing():
+    if is_jit_tracing():
         # Such a trace holds no recompute, and would record our own copies and samples as the model.
         return function(*args, **kwargs)
     if graph_order.may_change and graph_order.DYNAMO in sys.modules:

@@ -20,8 +20,9 @@ from . import _memory
 from ._base.errors import Site
 from ._base.scope import Scope
 from ._base.sizes import format_size
-from ._base.tensors import StorageKey
-from ._memory import MemoryData, Part, Usage
+from ._base.tensors import StorageKey, storages_of, total_bytes
+from ._memory import MemoryData, Part, Phase, Usage
+from ._torch.compiler import never_compiled
 
 WITHIN_BUDGET = "within the budget"
 OURS = "safecheckpoint"
@@ -207,6 +208,12 @@ def measure_memory(report: Report) -> MemoryData:
         return report._usage.summary()
 
 
+def current_phase(report: Report) -> Phase | None:
+    with _lock:
+        phases = report._usage.phases
+        return None if phases.of_peak is None else phases.current
+
+
 def count_spared(report: Report) -> int:
     """The recomputes that a budget has saved."""
     with _lock:
@@ -251,6 +258,11 @@ class Row:
             for usage in self._usages:
                 usage.note(Part.LARGEST_REGION, saved)
                 usage.hold(self, Part.KEPT_ACTIVATIONS, kept)
+
+    def end_loss(self) -> None:
+        with _lock:
+            for usage in self._usages:
+                usage.end_loss()
 
     def count_spared(self, count: int) -> None:
         with _lock:
@@ -316,6 +328,23 @@ def note_logits(device: torch.device, count: int) -> None:
     with _lock:
         for report in _listening():
             report._usage.note_logits(device, count)
+
+
+def note_cache(tensors: Sequence[torch.Tensor]) -> int:
+    """Record what a KV cache holds, and return its size."""
+    storages = storages_of(tensors)
+    with _lock:
+        for report in _listening():
+            report._usage.note(Part.KV_CACHE, storages)
+    return total_bytes(storages)
+
+
+@never_compiled
+def enter_phase(phase: Phase, device: torch.device | None) -> None:
+    """``device`` is that of the model, if a model begins the phase."""
+    with _lock:
+        for report in _listening():
+            report._usage.enter_phase(phase, device)
 
 
 def note_peak(size: int) -> None:

@@ -5,7 +5,6 @@ import itertools
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, leaf, mlp, plain, recomputes, seed
-from tiles.language_model import fitting
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -56,7 +55,7 @@ def tiles(device, autocast):
         loss.backward()
         return torch.cat([each.grad.cpu().flatten() for each in model.parameters()])
 
-    with fitting(), safecheckpoint.report() as report:
+    with safecheckpoint.fit(), safecheckpoint.report() as report:
         ours = gradients()
     expected = gradients()
     assert (ours - expected).norm() <= (2e-2 if autocast else 1e-4) * expected.norm()

@@ -15,6 +15,7 @@ LAYERS = [
     # The last two only give old pickles the paths that they name.
     {"__init__", "__main__", "_budget", "_errors"},
     {"_cli"},
+    {"_fit"},
     {"_verify", "_apply"},
     {"_tiles"},
     {"_patch"},

@@ -11,26 +11,22 @@ collector runs. Each way of copying a module binds a new one to the copy.
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._tiles import LOGITS, MLP, run_deferring, vocabularies_of
+from .._tiles import LOGITS, Listener, run_deferring, vocabularies_of
 from .._torch.replicas import REPLICATE
 from .region import checkpoint_once
 
 _Forward = Callable[..., object]
-_GET_STATE, _PREPARE_SCRIPT = "__getstate__", "__prepare_scriptable__"
-# With fewer tokens an MLP's tiles would be too small to keep the processor busy.
-_FEWEST_MLP_ROWS_ON_CPU, _FEWEST_MLP_ROWS = 1024, 8192
 
 
 class Forward:
-    _on_removal: Callable[[], None] | None = None  # set while it is hidden
+    listener: Listener | None = None  # who hears where a wide result went
 
     def __init__(self, block: nn.Module, hidden: _Forward | None, is_on: bool = True) -> None:
         self.block = weakref.ref(block)
@@ -51,24 +47,6 @@ class Forward:
         vars(self._live_block()).update({"forward": self, REPLICATE: self.replicate})
         return self
 
-    def hide(self, on_removal: Callable[[], None]) -> None:
-        """For a program that does not know of it: copies, pickles and TorchScript leave it out."""
-        self._on_removal = on_removal
-        vars(self._live_block()).update({_GET_STATE: self._state, _PREPARE_SCRIPT: self._leave})
-
-    def _state(self) -> object:
-        block = self._live_block()
-        state = getattr(type(block), _GET_STATE, vars)(block)
-        if not isinstance(state, dict):
-            return state
-        state = {k: v for k, v in state.items() if not self._owns(v)}
-        return state if self.hidden is None else {"forward": self.hidden, **state}
-
-    def _leave(self) -> object:
-        self.uninstall()
-        block = self._live_block()
-        return getattr(block, _PREPARE_SCRIPT, lambda: block)()
-
     def uninstall(self) -> None:
         # Whoever has wrapped this object still calls it, so it must also let calls through.
         self.is_on = False
@@ -79,8 +57,6 @@ class Forward:
             del vars(block)[name]
         if was_outermost and self.hidden is not None:
             vars(block)["forward"] = self.hidden
-        if self._on_removal is not None:
-            self._on_removal()
 
     def _owns(self, value: object) -> bool:
         return value is self or (type(value) is MethodType and value.__self__ is self)
@@ -141,7 +117,7 @@ class HeadForward(Forward):
 
     def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         forward = functools.partial(self._real_forward(), *args, **kwargs)
-        return run_deferring(self._live_block(), LOGITS, forward)
+        return run_deferring(self._live_block(), LOGITS, forward, listener=self.listener)
 
 
 class ModelForward(Forward):
@@ -168,19 +144,6 @@ class ModelForward(Forward):
             return outputs in vocabularies
 
         forward = functools.partial(self._real_forward(), *args, **kwargs)
-        output = run_deferring(model, LOGITS, forward, is_wanted)
+        output = run_deferring(model, LOGITS, forward, is_wanted, self.listener)
         self.has_logits = self.has_logits or bool(widths & vocabularies)
         return output
-
-
-class MlpForward(Forward):
-    def _applies_to(self, args: Sequence[object]) -> bool:
-        hidden = args[0] if args else None
-        if torch.compiler.is_compiling() or not isinstance(hidden, Tensor) or hidden.is_nested:
-            return False
-        fewest = _FEWEST_MLP_ROWS_ON_CPU if hidden.is_cpu else _FEWEST_MLP_ROWS
-        return math.prod(hidden.shape[:-1]) >= fewest
-
-    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        forward = functools.partial(self._real_forward(), *args, **kwargs)
-        return run_deferring(self._live_block(), MLP, forward)

@@ -7,6 +7,7 @@ and off between steps, so each call looks for itself.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Sequence
 
@@ -19,36 +20,37 @@ from .._options import Options
 from .._region import Region, open_region
 from .._route import routing
 from .._torch.checkpoints import is_inside_checkpoint
-from .._torch.compiler import is_tracing, never_compiled
+from .._torch.compiler import is_jit_tracing, is_tracing, never_compiled
 from .._torch.modes import unobserved
 from .._torch.tensors import storage_key
 
-# TorchScript is being taken out of torch.
-_is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
-_ONLY_ARGUMENTS = "it saves only its arguments, as a block that checkpoints itself does"
+ONLY_ARGUMENTS = "it saves only its arguments, as a block that checkpoints itself does"
 
 
 @never_compiled
 def checkpoint_once(
     forward: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
-    if is_tracing() or _is_jit_tracing():
+    if is_tracing() or is_jit_tracing():
         return call(forward, args, kwargs, {})
     if is_inside_checkpoint():
         return forward(*args, **kwargs)
     if routing.forced is not None:
         return call(forward, args, kwargs, {})
+    if (region := open_region(forward, args, kwargs, Options.of({}))) is None:
+        return forward(*args, **kwargs)
+    return run_in(region, functools.partial(forward, *args, **kwargs), (args, kwargs))
+
+
+def run_in(region: Region, run: Callable[[], object], arguments: object) -> object:
     may_compile = graph_order.may_change and graph_order.DYNAMO in sys.modules
-    with graph_order.Watch() if may_compile else contextlib.nullcontext():
-        if (region := open_region(forward, args, kwargs, Options.of({}))) is None:
-            return forward(*args, **kwargs)
-        with region.recording():
-            output = forward(*args, **kwargs)
-        if _saves_only(region, (args, kwargs)):
-            region.keep(_ONLY_ARGUMENTS)
-        else:
-            region.close(output)
-        return output
+    with graph_order.Watch() if may_compile else contextlib.nullcontext(), region.recording():
+        output = run()
+    if _saves_only(region, arguments):
+        region.keep(ONLY_ARGUMENTS)
+    else:
+        region.close(output)
+    return output
 
 
 def _saves_only(region: Region, arguments: object) -> bool:

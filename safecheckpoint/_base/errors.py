@@ -78,6 +78,30 @@ class Site(NamedTuple):
         return CheckpointError("\n".join(filter(None, lines)))
 
 
+class ChosenSite(Site):
+    """That of a block which ``--fit`` has chosen. Its user has never asked for a checkpoint."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return f"{self.name}, which --fit checkpoints at {self.file}:{self.line}"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is ChosenSite and tuple.__eq__(self, other)
+
+    __hash__ = tuple.__hash__
+
+    @property
+    def way_out(self) -> str:
+        return (
+            f"leave that block out of --fit: call safecheckpoint.leave_alone(block) on each "
+            f"{self.name} before it runs. The other blocks are still checkpointed"
+        )
+
+    def error(self, problem: str, cause: str, fix: str, details: str = "") -> CheckpointError:
+        return Site.error(self, problem, cause, self.way_out)
+
+
 _site = functools.lru_cache(maxsize=1024)(Site)
 
 

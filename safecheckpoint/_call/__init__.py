@@ -60,13 +60,22 @@ NOTE [The rules]. The code cites them by number.
 
        random.shuffle(batch)    # in a loader thread, which must not repeat its numbers
 
+9. A program that is written for one pass, as under ``--fit``, counts on no recompute. All that is
+   in reach is rewound at once, and no write stands but a load. Hooks, closures and the variables of
+   other files are in reach too. A call that could not be repeated without a trace is kept. ::
+
+       moe_utils.LOSSES.append(loss)    # undone, although rule 4 would let it stand
+       print(loss)                      # cannot be undone, so this call is kept
+
 ``call.py`` records the forward, and ``writes.py`` and ``obstacles.py`` find out what it did.
 ``recompute.py`` makes the attempts. For each, ``plan.py`` says what to rewind, ``undo.py`` what to
 undo, and ``replay.py`` does both. ``surroundings.py`` has the streams and the settings.
+``one_pass.py`` and ``inputs.py`` have what only rule 9 needs.
 """
 
 from .attempt import Attempt
 from .call import Call, Recomputer
+from .one_pass import OnePass
 from .recompute import recompute_checked, recompute_if_exact
 
-__all__ = ["Attempt", "Call", "Recomputer", "recompute_checked", "recompute_if_exact"]
+__all__ = ["Attempt", "Call", "OnePass", "Recomputer", "recompute_checked", "recompute_if_exact"]

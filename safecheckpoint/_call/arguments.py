@@ -35,6 +35,7 @@ class Arguments:
     # The tensors for which the recompute gets a new one, by id.
     substituted: Mapping[int, FrozenTensor]
     packed: Mapping[int, int]  # the addresses of those that went through a pack hook
+    copied: Container[int] = ()  # the ids of those that the caller may overwrite (rule 9)
 
     @classmethod
     def of(
@@ -69,8 +70,8 @@ class Arguments:
         return {key: f"argument {label!r}" for key, label in zip(self.ids[1:], labels, strict=True)}
 
     def bind(self, values: Sequence[Any]) -> functools.partial[object]:
-        end = len(values) - len(self.keywords)
-        kwargs = dict(zip(self.keywords, values[end:], strict=True))
+        end = len(self.ids) - len(self.keywords)
+        kwargs = dict(zip(self.keywords, values[end : len(self.ids)], strict=True))
         return functools.partial(values[0], *values[1:end], **kwargs)
 
     def substitute(self, record: Record, packs: bool, detaches: bool) -> list[Tensor]:
@@ -93,6 +94,9 @@ class Arguments:
                 packed[key] = _address_of(tensor)
         return [tensors[key] for key in packed]
 
+    def use_copies(self, copies: Mapping[int, FrozenTensor]) -> None:
+        self.substituted, self.copied = {**self.substituted, **copies}, set(copies)
+
     def seal(self) -> Obstacle | None:
         before, self.versions = self.versions, list(map(version_of, self.inputs))
         if before != self.versions:
@@ -113,7 +117,7 @@ class Arguments:
         for key in compress(self.input_ids, map(ne, versions, self.versions)):
             # A pack hook that offloads has made a copy, which is still as it was.
             is_copied = key in self.packed and _address_of(unpacked[key]) != self.packed[key]
-            if not is_copied and (key, VALUES) not in written:
+            if not (is_copied or key in self.copied or (key, VALUES) in written):
                 raise site.error(
                     f"{self.names()[key]} was modified by an inplace operation after the forward, "
                     "so the forward cannot be repeated",

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 from .. import _report
 from .._base.errors import Obstacle, Site
+from .._base.objects import is_a
 from .._base.site_memory import memory_of_site
 from .._base.tensors import is_capturing
 from .._check.check import Check
 from .._options import Options
-from .._state import Record, limits, locks
+from .._state import Record, Role, limits, locks
 from .._state.calls import listening
 from .._state.change import VALUES, Changes
 from .._state.frozen import FrozenTensor
@@ -27,9 +29,10 @@ from .._torch.devices import accelerator_type
 from .._torch.distributed import collectives_started, is_distributed
 from .._torch.hooks import hooks_are_active
 from .._torch.modes import unobserved
-from . import obstacles, uncopied
+from . import inputs, obstacles, uncopied
 from .arguments import Arguments
 from .hidden_writes import HiddenWrites
+from .one_pass import OnePass, thread_state
 from .surroundings import Surroundings
 from .writes import NO_WRITES, Writes, is_large, is_move, programs_own, replaced_tensors
 
@@ -62,8 +65,10 @@ class Call:
         options: Options,
         site: Site,
         recomputer: Recomputer = Recomputer.HOOKS,
+        one_pass: OnePass | None = None,
     ) -> None:
         self.site, self.options, self.recomputer = site, options, recomputer
+        self.one_pass = one_pass
         self.memory, self.accelerator = memory_of_site(site), accelerator_type()
         self.check = Check(site, self.memory, options, self.accelerator)
         self.is_nested = hooks_are_active()  # in another region, or in the user's own hooks
@@ -76,9 +81,13 @@ class Call:
             self.hidden_writes = HiddenWrites(self.memory)
         with unobserved():
             self.arguments, values = Arguments.of(function, args, kwargs)
-            self.stored = Stored(self._record(values), values)
+            record = self._record(values)
+            if one_pass is not None and (state := thread_state(record)):
+                record.add([(state, Role.ARGUMENT)])
+                values = *values, state
+            self.stored = Stored(record, values)
             # The ids of the tensors that the recompute will meet as the same objects.
-            self.lasting, self._watch = set(self.arguments.ids), obstacles.Watch()
+            self.lasting, self._watch = set(self.arguments.ids), obstacles.Watch(one_pass)
             self._follow(0)
             if self.accelerator:
                 self.surroundings.follow_devices(self.arguments.inputs)
@@ -87,15 +96,18 @@ class Call:
                 packed = self.arguments.substitute(self.stored.record, self.is_nested, detaches)
                 self.check.sample_arguments(packed)
                 self.lasting -= self.arguments.substituted.keys()
+            if one_pass is not None and one_pass.offloads:
+                self.lasting -= set(map(id, filter(inputs.can_offload, self._given_tensors())))
         # A call inside a recompute is thrown away with it, and counts for nothing.
         self.row = None if locks.begin_forward() else _report.row_for(site)
 
     def _record(self, values: Sequence[object]) -> Record:
         """Rule 1."""
         memory = self.memory
+        skips_hook = None if self.one_pass is None else self.one_pass.skips_hook
         searches_long_lists = bool(memory.copied) or not memory.has_had_backward
         most_members = limits.MAX_ITEMS if memory.records_all_members else limits.MAX_MEMBERS
-        record = Record(Depth(memory.copied, searches_long_lists, most_members))
+        record = Record(Depth(memory.copied, searches_long_lists, most_members, skips_hook))
         if self.options.rewind:
             record.add(self.arguments.to_record(values))
         for part in record.parts:
@@ -143,6 +155,20 @@ class Call:
 
     # ------------------------------------------------------------ when it has ended
 
+    def copy_inputs(self, saved: Container[int], output_bytes: int) -> None:
+        """Call this before ``seal``, under rule 9. ``saved`` has the ids of the saved tensors."""
+        assert self.one_pass is not None
+        tensors, offloads = self._given_tensors(), self.one_pass.offloads
+        chosen = inputs.inputs_for(tensors, saved, output_bytes, offloads)
+        if offloads:
+            self.one_pass.offloaded_bytes = inputs.offload_previous(chosen)
+        self.arguments.use_copies({id(t): FrozenTensor.of(t, held.fetch) for t, held in chosen})
+
+    def _given_tensors(self) -> list[Tensor]:
+        """The arguments that are tensors, unless saved-tensor hooks have taken them."""
+        given = {id(each): each for each in self.stored.arguments if is_a(each, Tensor)}
+        return [tensor for key, tensor in given.items() if key not in self.arguments.packed]
+
     def seal(
         self,
         held: Callable[[], set[int]] | None,
@@ -160,16 +186,20 @@ class Call:
         if self.hidden_writes is not None:
             after = self.hidden_writes.look(record, after)
         changes = {} if after is record else record.changes(after)
+        if (one_pass := self.one_pass) is not None:
+            changes = one_pass.unseen_writes(record) | changes
+            self.has_moved_weights = one_pass.has_moved_weights
         has_only_statistics = changes and record.statistics().issuperset(of for of, _ in changes)
         obstacle = self.surroundings.seal()
         obstacle = self.arguments.seal() or self._watch.find(changes, self.names, held) or obstacle
+        if one_pass is not None:
+            obstacle = one_pass.find_obstacle(record, self.names) or obstacle
         if changes:
-            self.has_moved_weights = obstacle is None and any(map(is_move, changes.values()))
+            self.has_moved_weights |= obstacle is None and any(map(is_move, changes.values()))
             changes = programs_own(changes, record)
             self.writes = Writes.of(changes, record, held)
             if self.writes.uncopied and obstacle is None:
-                names = self.names()
-                obstacle = uncopied.meet_write(memory, self.writes, names, activation_bytes())
+                obstacle = self._meet_uncopied_write(activation_bytes())
         if self._collectives is not None:
             # A hand-written Function may reach the other ranks by means that torch does not count.
             is_uncounted = has_users_function and torch.distributed.get_world_size() > 1
@@ -180,6 +210,13 @@ class Call:
             self.ending = after, changes
         del self._watch, self.lasting
         return obstacle
+
+    def _meet_uncopied_write(self, activation_bytes: int) -> Obstacle | None:
+        if self.one_pass is None:
+            return uncopied.meet_write(self.memory, self.writes, self.names(), activation_bytes)
+        if self.counts_on_recompute:
+            return None
+        return uncopied.copy_from_now_on(self.memory, self.writes, self.names(), activation_bytes)
 
     def _let_go(self, changes: Changes) -> None:
         """Hold no more than torch's checkpoint does, and nothing that has a graph."""
@@ -212,6 +249,11 @@ class Call:
         """Whether the program is known to need what its recompute writes."""
         is_known = self.memory.loads_weights or self.memory.takes_back or self.has_moved_weights
         return is_known or not self.options.rewind
+
+    @property
+    def restores_all(self) -> bool:
+        """Rule 9."""
+        return self.one_pass is not None and not self.counts_on_recompute
 
     @property
     def can_retry(self) -> bool:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from torch import Tensor
 
-from .._base.errors import add_note, warn_once
+from .._base.errors import ChosenSite, add_note, warn_once
 from .._check.messages import NAMES_SHOWN, Clues
 from .._state import Change, Role
 from .._state.change import ORDER, VALUES, Changes
@@ -73,9 +73,9 @@ def _is_tensor(change: Change) -> bool:
 
 def add_to(error: Exception, replay: Replay) -> None:
     clues = of(replay)
-    add_note(
-        error, f"Raised while recomputing {replay.call.site}.{clues.aside()}{clues.on_writes()}"
-    )
+    site = replay.call.site
+    advice = f" To go on, {site.way_out}." if isinstance(site, ChosenSite) else clues.on_writes()
+    add_note(error, f"Raised while recomputing {site}.{clues.aside()}{advice}")
 
 
 def rewound(replay: Replay, effects: Effects) -> list[str]:

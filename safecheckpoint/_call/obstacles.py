@@ -21,6 +21,7 @@ from .._state.part import Part
 from .._torch.devices import rnn_dropout_is_hidden
 from .._torch.distributed import is_distributed
 from .._torch.tensors import version_of
+from .one_pass import OnePass
 from .writes import is_unset, values_in
 
 _LAZY = Obstacle(
@@ -45,7 +46,8 @@ class Watch:
     _recurrent: Sequence[nn.Module] = ()
     _lengths: Sequence[tuple[object, int]] = ()  # of the containers too long to record
 
-    def __init__(self) -> None:
+    def __init__(self, one_pass: OnePass | None) -> None:
+        self._one_pass = one_pass
         self._leaves: list[Tensor] = []
         self._gradients: list[Tensor | None] = []  # theirs
         self._versions: list[int] = []  # of the gradients that exist
@@ -95,7 +97,10 @@ class Watch:
                     "use single layers with nn.Dropout between them, or set dropout=0",
                 )
         for container, length in self._lengths:
-            if length_of(container) != length:
+            is_log = isinstance(container, list) and length_of(container) > length
+            if is_log and (one_pass := self._one_pass) is not None:
+                one_pass.long_lists = [*one_pass.long_lists, (container, length)]  # type: ignore[list-item]
+            elif length_of(container) != length:
                 return Obstacle(
                     f"it changed a {type(container).__name__} too long to copy",
                     f"change it outside the region, keep it within {limits.MAX_ITEMS:,} items, or, "

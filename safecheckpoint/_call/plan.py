@@ -8,6 +8,8 @@ from typing import NamedTuple
 from .._state import Change, Entry, Record, Role
 from .._state.change import CELL, REQUIRES_GRAD, VALUES, Changes
 from .._state.tensors import kind_key
+from .._state.threads import have_others_run
+from .._torch.modules import global_hook_tables, hook_tables, module_tables
 from .call import Call, Recomputer
 from .writes import Way, Writes, has_no_copy, is_output, tensor_in, values_in
 
@@ -44,8 +46,9 @@ def make_plan(
     """
     memory = call.memory
     needs: dict[Entry, Way] = {}
+    shared = _maybe_another_threads(call, writes, record, changes) if call.restores_all else ()
     for entry, change in changes.items():
-        need = _first_way_to_rewind(entry, change, writes, call)
+        need = Way.OTHERS if entry in shared else _first_way_to_rewind(entry, change, writes, call)
         if (need := Way.AS_TORCH if id(change.old) in substitutes else need) is not None:
             needs[entry] = need
     ways = sorted({Way.AS_TORCH, *needs.values(), *other_state})
@@ -85,6 +88,8 @@ def _first_way_to_rewind(entry: Entry, change: Change, writes: Writes, call: Cal
         return Way.AS_TORCH
     if has_no_copy(change):
         return None
+    if call.restores_all:
+        return None if change.role is Role.TAG and entry not in writes.entries else Way.AS_TORCH
     if (write := writes.entries.get(entry)) is not None:
         # Code may act on every tenth call, and write something that has no copy (rule 7). But a
         # counter at 0 may stand for set-up.
@@ -96,6 +101,20 @@ def _first_way_to_rewind(entry: Entry, change: Change, writes: Writes, call: Cal
         # Such a flag, as in a trainer's state, often tells the function which pass it is in.
         return Way.FLAGS if call.can_retry else None
     return Way.OTHERS
+
+
+def _maybe_another_threads(
+    call: Call, writes: Writes, record: Record, changes: Changes
+) -> Container[Entry]:
+    """Rule 8: a loader's thread must not see its position rewound, unless the result needs that."""
+    others = [(e, c) for e, c in changes.items() if e not in writes.entries and not has_no_copy(c)]
+    if not (others and have_others_run(call.surroundings.clocks)):
+        return ()
+    tables = (
+        t for module in record.modules() for t in (*module_tables(module), *hook_tables(module))
+    )
+    ours = {*map(id, tables), *map(id, global_hook_tables()), *record.statistics()}
+    return {e for e, change in others if e[0] not in ours and change.key is not REQUIRES_GRAD}
 
 
 def _is_variable(change: Change) -> bool:

@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 def recompute_checked(call: Call, engine: Callable[[Attempt], T]) -> T:
     """Have ``engine`` repeat the call so that it gives the forward's result, or raise."""
-    return cast(T, _Recompute(call, engine, must_be_exact=False).result())
+    if call.one_pass is None:
+        return cast(T, _Recompute(call, engine, must_be_exact=False).result())
+    with call.one_pass.rewinding():
+        return cast(T, _Recompute(call, engine, must_be_exact=False).result())
 
 
 def recompute_if_exact(call: Call, engine: Callable[[Attempt], T]) -> T | None:
@@ -74,6 +77,7 @@ class _Recompute:
         call, failed = self._call, self._failed
         # The ranks of a job must all stop at the same operator, whatever each has seen.
         runs_to_end = call.memory.runs_to_end and not call.communicates
+        runs_to_end |= call.one_pass is not None and call.one_pass.swaps_weights
         is_first = not (failed or self._lets_outputs_decide)
         attempt = Attempt(call, self._unpacked, is_first, runs_to_end or self._lets_outputs_decide)
         attempt.make(self._engine, accepts, [each.replay.plan.way for each in failed], way)
@@ -168,6 +172,8 @@ def _remember(call: Call, attempt: Attempt) -> None:
         memory.way = plan.way
     if plan.has_choice:
         memory.usual_finding = max(memory.usual_finding, attempt.finding)
+    if call.one_pass is not None:  # Its function cannot know which pass it is in.
+        return
     for entry, effect in effects.kinds.items():
         change, write = effects.changes[entry], call.writes.entries.get(entry)
         is_own = effect is Effect.STRAY and entry not in replay.undone

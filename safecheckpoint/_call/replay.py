@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from .._torch.modes import unobserved
 from .._torch.modules import forward_hooks
 from .call import Call
 from .hidden_writes import as_changes
+from .one_pass import ThreadState, run_with
 from .plan import USUAL, make_plan
 from .surroundings import Today
 from .uncopied import Loads
@@ -140,6 +142,8 @@ class Replay:
             with unobserved():
                 self._start = Record(self._today.depth, self._today.now().parts)
         context = context_with(self._variables if plan.way else None)
+        for state in self.arguments[len(self.call.arguments.ids) :]:
+            function = functools.partial(run_with, cast(ThreadState, state), function)
         if not (self.call.has_members and plan.left):
             return context.run(function)
         with listening(self._today.listener(self._follow)):  # Other data may call other modules.
@@ -252,6 +256,8 @@ class Replay:
     def _stands(
         self, entry: Entry, change: Change, effect: Effect, stands: bool, was_cut_off: bool
     ) -> bool:
+        if self.call.one_pass is not None and not self.loads_weights:
+            return entry in self.maybe_anothers
         if effect is Effect.OUTPUT:  # Another attempt will take out the same, or collect it again.
             return stands or not (is_removal(change) or collects_tensors(change))
         if change.key is ORDER:

@@ -59,7 +59,7 @@ class Surroundings:
         self.variables = context_variables() if options.rewind else None
         # The number of threads decides how a CPU kernel splits a sum.
         self.thread, self.workers = threading.get_ident(), torch.get_num_threads()
-        self._clocks = other_clocks()
+        self.clocks = other_clocks()
         # torch's are rewound even if they have not moved: under fork_rng a draw leaves no sign.
         self._has_torchs = options.rewind or options.preserve_rng_state
         self.torchs: _Positions = ((CPU_STREAM, CPU_STREAM.read()),) if self._has_torchs else ()
@@ -99,9 +99,9 @@ class Surroundings:
         if not self._options.preserve_rng_state:
             streams, states = zip(*self.torchs, strict=True) if self.torchs else ((), ())
             self.drawn = [*self.drawn, *_moved(streams, states)]
-            if self._clocks:  # This is how torch's checkpoint is told to leave a loader's alone.
+            if self.clocks:  # This is how torch's checkpoint is told to leave a loader's alone.
                 self.others, self.torchs = [*self.others, *streams], ()
-        if self.drawn and have_others_run(self._clocks):
+        if self.drawn and have_others_run(self.clocks):
             self.maybe_anothers, self.drawn = self.drawn, ()
         if self._obstacle is _STATE_UNKNOWN and not _is_started(accelerator_module()):
             return None

@@ -53,6 +53,24 @@ def meet_write(
     return Obstacle(f"it changed {name} in place, a tensor {why}", fix, True, is_provisional=True)
 
 
+def copy_from_now_on(
+    memory: SiteMemory, writes: Writes, names: Names, activation_bytes: int
+) -> Obstacle:
+    """Under rule 9 no recompute is tried without a copy: it could be exact today only by luck."""
+    most = min(max(activation_bytes, limits.COPIED_BYTES), limits.MAX_COPY_BYTES)
+    memory.copied |= _kinds(writes.uncopied, most)
+    tensor = max(writes.uncopied, key=size_of)
+    cause = f"it changed {names.of_tensor(id(tensor), is_parameter(tensor))} in place"
+    if size_of(tensor) <= most:
+        return Obstacle(f"{cause}, of which there was no copy", "do nothing: later calls copy it")
+    why = (
+        "a copy of it would cost more than the activations" if most < limits.MAX_COPY_BYTES else ""
+    )
+    return Obstacle(
+        f"{cause}, and {why or 'that is too large to copy'}", "update it after the block"
+    )
+
+
 def is_worth_recomputing(memory: SiteMemory, writes: Writes) -> bool:
     """Also if a tensor that the graph holds has been overwritten since, as only a load can help."""
     if all(memory.needs_no_copy.get(kind_key(tensor), True) for tensor in writes.uncopied):

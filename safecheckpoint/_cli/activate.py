@@ -20,11 +20,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .. import _options, _report
-from .._apply import fit
 from .._audit import describe, ledger
+from .._fit import closing, fit, notice
 from .._patch import auditing, patch
 from .._saved import budget as _budget
-from .closing import closing_lines, count_weights_after_steps, ran_out_of_memory
 from .cover import cover_by_name
 from .run import Settings, written_at
 from .verify import folder as _verify_folder
@@ -48,8 +47,6 @@ def activate(is_main: bool) -> None:
         until_exit.enter_context(auditing())
     else:
         patch()
-    if settings.fit:
-        fit.install(until_exit)
     if settings.budget is not None or settings.peak is not None:
         _budget.scope.default = _budget.budget(settings.budget, peak=settings.peak)
     _options.scope.default = _options.options(
@@ -64,11 +61,13 @@ def activate(is_main: bool) -> None:
             os.environ[_MARK] = os.path.join(tempfile.gettempdir(), name)
         report = _report.report_until_exit()
         if settings.minds_memory:
-            until_exit.enter_context(count_weights_after_steps(report))
+            until_exit.enter_context(closing.count_weights_after_steps(report))
         hand_in = functools.partial(_hand_in, report, settings, os.environ.get(_MARK))
         atexit.register(hand_in, is_main)
         after_fork = functools.partial(_after_fork, hand_in, os.getpid())
         multiprocessing.util.register_after_fork(report, after_fork)
+    if settings.fit:
+        fit(offload=bool(settings.offload))
     if _verify_folder.VARIABLE in os.environ:
         from .verify.watch import watch
 
@@ -89,7 +88,8 @@ def _after_fork(hand_in: Callable[[bool], None], owner: int, report: _report.Rep
 
 def _hand_in(report: _report.Report, settings: Settings, mark: str | None, is_main: bool) -> None:
     child_reported = False
-    has_news = bool(report.rows) or fit.has_found_a_model() or ran_out_of_memory()
+    error = closing.uncaught_error()
+    has_news = bool(report.rows) or notice.has_found_a_model or closing.is_out_of_memory(error)
     if mark is not None:
         with suppress(OSError):
             if is_main:
@@ -107,7 +107,9 @@ def _hand_in(report: _report.Report, settings: Settings, mark: str | None, is_ma
         data["audit"] = audit = ledger.to_dict(report.rows)
         texts.append(describe(audit))
     if settings.minds_memory:
-        texts += closing_lines(report, settings)
+        notice.say_news(is_complete=False)
+        flags = bool(settings.fit), bool(settings.offload), settings.peak, settings.budget
+        texts += closing.lines(report, closing.Asked(*flags, settings.report), error)
     if texts:
         # The program may have sent its errors to a log, and closed that.
         stream = sys.__stderr__ if getattr(sys.stderr, "closed", False) else sys.stderr

@@ -22,7 +22,7 @@ TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch
 LEVELS = ("default", "metadata", "exact", "none")
 
 _VARIABLE = "SAFECHECKPOINT_SETTINGS"
-_FOR_OUR_ENGINE = ("fit", "budget", "peak", "check", "on_mismatch", "on_keep", "rewind")
+_FOR_OUR_ENGINE = ("fit", "offload", "budget", "peak", "check", "on_mismatch", "on_keep", "rewind")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,8 @@ class Settings:
     audit: bool = False
     # Whether to checkpoint each model that is trained, and to defer its head.
     fit: bool | None = None
+    # Whether to move the inputs of those blocks to the host.
+    offload: bool | None = None
 
     @property
     def minds_memory(self) -> bool:
@@ -80,6 +82,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         action="store_const",
         const=True,
         help="use the least memory: checkpoint each model's blocks, and never hold all its logits",
+    )
+    parser.add_argument(
+        "--offload",
+        action="store_const",
+        const=True,
+        help="with --fit: keep each block's input in the host's memory until its backward",
     )
     parser.add_argument("--report", action="store_true", help="print what was done, at exit")
     parser.add_argument(
@@ -146,6 +154,8 @@ def main(arguments: argparse.Namespace) -> int:
             "--audit leaves the program's checkpoint as it is, so it goes only with --report, "
             "--report-json and --cover. Leave out the other options, or --audit."
         )
+    if settings["offload"] and not settings["fit"]:
+        raise program.ProgramError("--offload moves the inputs of --fit's blocks. Add --fit.")
     if arguments.report_json:
         settings["report_json_written"] = written_at(arguments.report_json)
     environment = program.patched_environment({_VARIABLE: json.dumps(settings)})

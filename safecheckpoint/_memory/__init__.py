@@ -1,11 +1,11 @@
 """What the peak of memory is made of.
 
 Nothing here watches the allocator. ``usage`` adds up what the regions say that they hold, and
-``census`` looks for the weights and the optimizers' state. ``parts`` has the resulting table, and
-the advice that follows from it.
+``census`` looks for the weights and the optimizers' state. ``phases`` reads the high-water mark
+along a step. ``parts`` has the resulting table, and the advice that follows from it.
 """
 
-from .parts import MemoryData, Part, advice, table
+from .parts import MemoryData, Part, Phase, advice, phase_of, table
 from .usage import Usage
 
-__all__ = ["MemoryData", "Part", "Usage", "advice", "table"]
+__all__ = ["MemoryData", "Part", "Phase", "Usage", "advice", "phase_of", "table"]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.objects import instances_of, is_a
-from .._base.tensors import StorageKey, storages_of, tensors_in
+from .._base.tensors import StorageKey, is_dense, storages_of, tensors_in, total_bytes
 from .._torch.modes import unobserved
 from .parts import Part
 
@@ -22,6 +22,7 @@ from .parts import Part
 class Census(NamedTuple):
     storages: dict[Part, set[StorageKey]]
     vocabularies: dict[int, int]  # of each language model's output layer, by the width of its input
+    cpu_bytes: int  # of all the tensors on the CPU that Python holds
 
 
 def take_census() -> Census:
@@ -38,7 +39,10 @@ def take_census() -> Census:
             Part.GRADIENTS: storages_of(gradients),
             Part.OPTIMIZER_STATE: storages_of(t for state in states for t in tensors_in(state)),
         }
-    return Census(storages, _vocabularies(modules))
+        on_cpu = storages_of(
+            each for each in instances_of(Tensor) if is_dense(each) and each.is_cpu
+        )
+    return Census(storages, _vocabularies(modules), total_bytes(on_cpu))
 
 
 def _owned_by(modules: Iterable[nn.Module]) -> Iterator[Tensor]:

@@ -20,7 +20,10 @@ class Part(enum.Enum):
     REGION_INPUTS = "the regions' inputs"
     KEPT_ACTIVATIONS = "kept activations"
     LARGEST_REGION = "the largest region"
-    LOGITS = "the logits"
+    LOGITS = "the logits and the loss"
+    KV_CACHE = "a KV cache"
+    EVALUATION = "an evaluation"
+    PYTHON = "Python and its libraries"
     REST = "the rest"
 
     @property
@@ -28,11 +31,34 @@ class Part(enum.Enum):
         return self.name.lower()
 
 
+class Phase(enum.Enum):
+    """A stretch of a training program. The value completes "The peak came ..."."""
+
+    SET_UP = "before the first step"
+    FORWARD = "in a forward"
+    LOSS = "in the loss"  # from the output layer until the backward has come to the blocks
+    BACKWARD = "in a backward"
+    BETWEEN_STEPS = "between two steps, as in the optimizer's"
+    EVALUATION = "in an evaluation, or another forward without gradients"
+
+
 class MemoryData(TypedDict):
     device: str
     peak_bytes: int | None  # its high-water mark, if it has one
     parts: dict[str, int]  # bytes, by ``Part.key``
+    peak_phase: str | None  # the name of a ``Phase`` in lower case. Only ``--fit`` follows them.
 
+
+_ALWAYS = {Part.WEIGHTS, Part.GRADIENTS, Part.OPTIMIZER_STATE, Part.PYTHON, Part.REST}
+_IN_A_STEP = _ALWAYS | {Part.REGION_INPUTS, Part.KEPT_ACTIVATIONS, Part.KV_CACHE}
+_ALIVE = {
+    Phase.SET_UP: {Part.WEIGHTS, Part.PYTHON, Part.REST},
+    Phase.FORWARD: _IN_A_STEP | {Part.LARGEST_REGION},
+    Phase.LOSS: _IN_A_STEP | {Part.LOGITS},
+    Phase.BACKWARD: _IN_A_STEP | {Part.LARGEST_REGION},
+    Phase.BETWEEN_STEPS: _ALWAYS,
+    Phase.EVALUATION: _ALWAYS | {Part.EVALUATION},
+}
 
 _SMALLER_BATCH = "a smaller batch or shorter sequences, with gradient accumulation to make up"
 _FEWER_TRAINED = "train fewer weights, as with LoRA, or shard them over more devices"
@@ -41,15 +67,28 @@ _CURES = {
     Part.GRADIENTS: _FEWER_TRAINED,
     Part.OPTIMIZER_STATE: f"an optimizer with less state, such as Adafactor; or {_FEWER_TRAINED}",
     Part.REGION_INPUTS: _SMALLER_BATCH,
-    Part.KEPT_ACTIVATIONS: "a lower --peak or --budget, or the fix for each region that was kept",
-    Part.LARGEST_REGION: "smaller regions, such as attention and the MLP apart, with apply(where=)",
-    Part.LOGITS: "use only operators that keep the logits deferred; --report names any other",
-    Part.REST: f"switch off a KV cache in training, as with use_cache=False; or {_SMALLER_BATCH}",
+    Part.KEPT_ACTIVATIONS: "a lower --peak or --budget",
+    Part.LARGEST_REGION: _SMALLER_BATCH,
+    Part.LOGITS: _SMALLER_BATCH,
+    Part.KV_CACHE: "pass use_cache=False to the model in training, if nothing reads that cache",
+    Part.EVALUATION: "a smaller batch in the evaluation",
+    Part.REST: _SMALLER_BATCH,
+}
+_REST_OUTSIDE_STEPS = {
+    Phase.SET_UP: "load the model and the data with less memory, as no step has needed as much",
+    Phase.BETWEEN_STEPS: "an optimizer that needs fewer temporaries, as with foreach=False; or "
+    "look at what else the program does between two steps",
+    Phase.EVALUATION: _CURES[Part.EVALUATION],
 }
 
 
+def phase_of(memory: MemoryData) -> Phase | None:
+    name = memory.get("peak_phase")  # A report that was pickled before 0.4.0 has none.
+    return None if name is None else Phase[name.upper()]
+
+
 def table(memory: MemoryData) -> list[str]:
-    peak = memory["peak_bytes"]
+    peak, phase = memory["peak_bytes"], phase_of(memory)
     what = "memory" if peak is None else f"the peak of {format_size(peak)}"
     width = max(len(part.value) for part in Part)
     return [
@@ -59,15 +98,21 @@ def table(memory: MemoryData) -> list[str]:
             for part in Part
             if part.key in memory["parts"]
         ),
+        *([] if phase is None else [f"The peak came {phase.value}."]),
     ]
 
 
-def advice(memory: MemoryData, is_fitted: bool) -> str:
-    """The one thing to try next, for a program that was started with or without ``--fit``."""
-    sizes = {part: memory["parts"].get(part.key, 0) for part in Part}
-    large = {part for part, size in sizes.items() if size >= _WORTH_A_FLAG * sum(sizes.values())}
-    if Part.KEPT_ACTIVATIONS in large:
-        return _CURES[Part.KEPT_ACTIVATIONS]
-    if not is_fitted and (Part.LOGITS in large or not sizes[Part.LARGEST_REGION]):
-        return "add --fit, which checkpoints the model's blocks and never holds all of its logits"
-    return _CURES[max(sizes, key=sizes.__getitem__)]
+def advice(memory: MemoryData, flags: dict[Part, str], phase: Phase | None) -> str:
+    """The one thing to try next, against what was in memory in that phase.
+
+    ``flags`` has the cures that this run has shown to be at hand, by the part that they lower.
+    """
+    alive = set(Part) if phase is None else _ALIVE[phase]
+    sizes = {part: memory["parts"].get(part.key, 0) for part in Part if part in alive}
+    del sizes[Part.PYTHON]  # Nothing that we could advise lowers it.
+    least = _WORTH_A_FLAG * sum(sizes.values())
+    easy = [part for part in (*flags, Part.KEPT_ACTIVATIONS, Part.KV_CACHE) if sizes.get(part)]
+    part = max([each for each in easy if sizes[each] >= least] or sizes, key=sizes.__getitem__)
+    if part is Part.REST and part not in flags and phase in _REST_OUTSIDE_STEPS:
+        return _REST_OUTSIDE_STEPS[phase]
+    return flags.get(part, _CURES[part])

@@ -12,12 +12,16 @@ from torch import Tensor
 from .._base import memory
 from .._base.tensors import StorageKey, by_device, storages_of
 from .census import take_census
-from .parts import MemoryData, Part
+from .parts import MemoryData, Part, Phase
+from .phases import Phases
 
 # The loss holds the logits, their log-softmax and its gradient, usually all in float32.
 _BYTES_PER_LOGIT = 12
 # With smaller regions than this, a census would cost more than a whole step.
 _WORTH_A_CENSUS = 2**20
+
+_CPU = torch.device("cpu")
+_ONLY_IF_SEEN = Part.KV_CACHE, Part.EVALUATION, Part.PYTHON
 
 _Holding = dict[Part, set[StorageKey]]
 
@@ -38,6 +42,8 @@ class Usage:
         self._steps = 0
         self._tokens: dict[tuple[torch.device, int], int] = {}  # the most rows of each width
         self._vocabularies: dict[int, int] = {}
+        self._python: int | None = None  # the process's memory that is in no tensor
+        self.phases = Phases()
 
     def begin(self, region: object, inputs: Sequence[Tensor]) -> None:
         """A region counts until it is freed. What the earlier ones keep is settled by now."""
@@ -64,7 +70,21 @@ class Usage:
             self._raise(device, part, size)
 
     def note_logits(self, device: torch.device, count: int) -> None:
-        self._raise(device, Part.LOGITS, count * _BYTES_PER_LOGIT)
+        if self.phases.current is not Phase.EVALUATION:
+            self._raise(device, Part.LOGITS, count * _BYTES_PER_LOGIT)
+
+    def enter_phase(self, phase: Phase, device: torch.device | None) -> None:
+        is_in_step = self.phases.current in (Phase.FORWARD, Phase.LOSS)
+        # The loss's backward belongs to it, and ends where that of the first region begins.
+        if not (phase is Phase.BACKWARD and is_in_step and self._has_regions_waiting()):
+            self.phases.enter(phase, device)
+
+    def end_loss(self) -> None:
+        if self.phases.current is not Phase.BETWEEN_STEPS:
+            self.phases.enter(Phase.BACKWARD, None)
+
+    def _has_regions_waiting(self) -> bool:
+        return len(self._holdings) > len(self._finished)
 
     def count_weights(self) -> None:
         try:
@@ -72,24 +92,35 @@ class Usage:
         except MemoryError:  # The last one has to do.
             return
         self._vocabularies |= census.vocabularies
+        # A graph's tensors and the allocator's gaps can only add to this, so the least is the best.
+        if memory.is_measurable(_CPU) and (rest := memory.in_use(_CPU) - census.cpu_bytes) > 0:
+            self._python = min(rest, self._python or rest)
         for part, storages in census.storages.items():
             self.note(part, storages)
 
     def summary(self) -> MemoryData:
         """For the device that holds the most."""
         self.count_weights()
-        totals = collections.Counter({torch.device("cpu"): 0})
+        totals = collections.Counter({_CPU: 0})
         for (device, _), size in self._largest.items():
             totals[device] += size * (device.type != "meta")
         ((device, _),) = totals.most_common(1)
         parts = {part.key: self._largest[device, part] for part in Part if part is not Part.REST}
         parts[Part.LOGITS.key] = parts[Part.LOGITS.key] or self._estimated_logits(device)
-        if not self.has_regions:  # Only regions show the activations and the tokens.
-            parts = {key: size for key, size in parts.items() if size}
+        parts[Part.PYTHON.key] = (self._python or 0) * (device == _CPU)
+        (phases := self.phases).read_mark()
+        phase = phases.of_peak if phases.device == device else None
+        if phase is not None:
+            parts[Part.LOGITS.key] = phases.growth.get(Phase.LOSS, parts[Part.LOGITS.key])
+            parts[Part.EVALUATION.key] = phases.growth.get(Phase.EVALUATION, 0)
+        # Only regions show the activations and the tokens.
+        optional = [part.key for part in (_ONLY_IF_SEEN if self.has_regions else Part)]
+        parts = {key: size for key, size in parts.items() if size or key not in optional}
         peak = memory.high_water_mark(device) if memory.is_measurable(device) else None
         if peak is not None:
             parts[Part.REST.key] = max(peak - sum(parts.values()), 0)
-        return MemoryData(device=str(device), peak_bytes=peak, parts=parts)
+        name = None if phase is None else phase.name.lower()
+        return MemoryData(device=str(device), peak_bytes=peak, parts=parts, peak_phase=name)
 
     def _estimated_logits(self, device: torch.device) -> int:
         """An output layer that is not deferred is never seen, but the regions show its tokens."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
@@ -25,6 +25,7 @@ _ENGINES = {"hooks": Engine.HOOKS, "executor": Engine.EXECUTOR, "torch": Engine.
 
 _lock = threading.RLock()
 _undo: ExitStack | None = None  # None while the patch is off
+_dependants: list[Callable[[], None]] = []  # each turns off something that needs the patch
 
 
 def patch(reentrant: str | None = None) -> AbstractContextManager[None]:
@@ -59,6 +60,8 @@ def patch(reentrant: str | None = None) -> AbstractContextManager[None]:
 def unpatch() -> None:
     """Give torch and the other libraries their own code back, however often ``patch`` was called.
 
+    It also turns ``fit`` off.
+
     Example::
 
         safecheckpoint.patch()
@@ -76,6 +79,12 @@ def is_patched() -> bool:
             assert safecheckpoint.is_patched()
     """
     return routing.is_patched
+
+
+def undo_with_patch(action: Callable[[], None]) -> Callable[[], None]:
+    """Have ``unpatch`` call this first. Returns the way to call that off."""
+    _dependants.append(action)
+    return functools.partial(_dependants.remove, action)
 
 
 @contextmanager
@@ -127,6 +136,8 @@ def _switch_to(reentrant: Engine | None) -> None:
     """Set the engine for reentrant calls. None turns the patch off."""
     global _undo
     with _lock:
+        for turn_off in _dependants[:] if reentrant is None else ():
+            turn_off()
         if reentrant is not None and _undo is None:
             _require_known_torch()
             _undo = ExitStack()

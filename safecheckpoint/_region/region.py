@@ -34,6 +34,7 @@ from .._base.tensors import (
     total_bytes,
 )
 from .._call import Call, recompute_checked, recompute_if_exact
+from .._call.inputs import can_offload
 from .._call.uncopied import is_worth_recomputing
 from .._check.choose import choice_for
 from .._report import WITHIN_BUDGET
@@ -51,7 +52,7 @@ from .._torch.engine import (
     is_inside_grad_call,
     next_sequence_number,
 )
-from .._torch.hooks import HOOKS_REFUSED, pop_hooks, push_hooks
+from .._torch.hooks import HOOKS_REFUSED, Hooks, pop_hooks, push_hooks
 from .._torch.modes import unobserved
 from .._torch.stock import (
     current_group,
@@ -89,6 +90,7 @@ class Region:
     context: RecomputeContext | None = None  # from the user's context_fn
     _obstacle: Obstacle  # while it is undecided
     _skips_code = False  # whether its recompute passes over parts of the function
+    kept_because: str | None = None
     ran_backward = False  # whether the function itself has called backward()
     _unpacks: Sequence[Callable[[], Tensor]] = ()  # the user's for the arguments, until called
     _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
@@ -151,7 +153,7 @@ class Region:
             with ExitStack() as stack:
                 respect = call.options.respect_saved_tensors_hooks
                 stack.enter_context(route_selective_cache(context, respect))
-                push_hooks(mark_as_checkpoint_hook(self._pack), hand_back)
+                push_hooks(*self.hooks())
                 stack.callback(pop_hooks)
                 trace = None if call.check.trace is None else call.check.trace.record_forward()
                 for each in (call.watching() if call.needs_watching else None, context, trace):
@@ -168,6 +170,9 @@ class Region:
         except BaseException as error:
             self._fail(error)
             raise
+
+    def hooks(self) -> Hooks:
+        return mark_as_checkpoint_hook(self._pack), hand_back
 
     def _fail(self, error: BaseException) -> None:
         self.keep()
@@ -189,7 +194,8 @@ class Region:
     def _after_save(self, slot: Slot, tensor: Tensor) -> None:
         if self._streams is not None:
             self._streams.note(tensor)
-        if not self._policy.holds(slot):
+        # A one-pass program must be able to keep any call, and so holds each until it has ended.
+        if not self._policy.holds(slot) and self._call.one_pass is None:
             with unobserved():
                 self._call.check.sample_at_save(slot)
                 if self._tally is not None:
@@ -211,6 +217,8 @@ class Region:
             if self._streams is not None:
                 self._streams.wait()
             held = functools.partial(held_memory, slots, outputs, numbers)
+            if call.one_pass is not None:
+                self._prepare_for_one_pass(slots, outputs)
             obstacle = call.seal(held, choice.has_users_function, self.activation_bytes)
             obstacle = BACKWARD_INSIDE if self.ran_backward else obstacle
             if choice.has_users_function:
@@ -245,9 +253,26 @@ class Region:
             )
             announce_repeated(self.site, call.options, obstacle, why)
 
+    def _prepare_for_one_pass(self, slots: list[Slot], outputs: list[Tensor]) -> None:
+        """Hold what the plain graph would hold, and what the caller is free to overwrite."""
+        call, saved, has_views_of_weights = self._call, set(), False
+        assert call.one_pass is not None
+        for slot in slots:
+            saved.add(id(owner := slot.counter()))
+            if slot.is_parameter and slot.tensor is owner:
+                slot.hand_back_itself()
+            else:
+                has_views_of_weights |= slot.is_parameter
+        if has_views_of_weights and not call.one_pass.has_moved_weights:
+            call.one_pass.hold_weights(call.stored.record)
+        call.copy_inputs(saved, sum(each.nbytes for each in outputs if is_dense(each)))
+
     def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
-        options = self._call.options
+        options, one_pass = self._call.options, self._call.one_pass
         self.keep(obstacle.cause)
+        if one_pass is not None and options.on_keep != "raise":
+            one_pass.obstacle = obstacle  # ``--fit`` has a notice of its own.
+            return
         if _has_released(slots):
             raise self.site.error(
                 "it cannot be replayed, and budget(0) has released its activations",
@@ -349,7 +374,7 @@ class Region:
         """Without a reason nothing is reported: the forward has failed, or has saved nothing."""
         if self.phase is not Phase.KEPT:
             self._hold(Phase.KEPT, reason)
-            self.call = self.context = None
+            self.call, self.context, self.kept_because = None, None, reason
 
     def _hold(self, phase: Phase, reason: str | None) -> None:
         slots = self.live_slots()
@@ -367,6 +392,8 @@ class Region:
     # ------------------------------------------------------------ in the backward
 
     def hand_back_held(self, slot: Slot, tensor: Tensor) -> Tensor:
+        if self._tally is not None and self.phase is not Phase.RECORDING:
+            self._tally.backward_has_come()
         if self.phase is Phase.UNDECIDED and current_backward_id() != -1 and self._decide():
             return hand_back(slot)
         if self.phase in _UNDER_BUDGET and (self._call.memory.loads_weights or _is_evicted(slot)):
@@ -433,6 +460,8 @@ class Region:
                 "do not call backward on results of a failed forward",
             )
         self._unpacks = ()
+        if self._tally is not None and not is_recording:
+            self._tally.backward_has_come()
         if self.after_backward is not None:
             self._notice_backward()
         saves = None if is_recording else len(self.slots)
@@ -493,7 +522,9 @@ def hand_back(slot: Slot) -> Tensor:
 def _inputs_held(call: Call) -> list[Tensor]:
     """Saved-tensor hooks around the call decide where the packed ones are."""
     tensors = call.arguments.tensors(call.stored.record)
-    return [tensor for key, tensor in tensors.items() if key not in call.arguments.packed]
+    held = [tensor for key, tensor in tensors.items() if key not in call.arguments.packed]
+    offloads = call.one_pass is not None and call.one_pass.offloads
+    return [tensor for tensor in held if not (offloads and can_offload(tensor))]
 
 
 def _end_backward(reference: weakref.ref[Region], key: object) -> None:
@@ -521,7 +552,8 @@ def _has_released(slots: Sequence[Slot]) -> bool:
 
 
 def _in_place_error(site: Site, slot: Slot) -> CheckpointError:
-    return site.error(
+    return Site.error(  # Leaving a block out of ``--fit`` would not help.
+        site,
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: a tensor of {describe(slot.metadata)} is at version {slot.current_version()}, "
         f"and was saved at version {slot.version}. This fails without checkpointing too",

@@ -32,8 +32,14 @@ class Tally:
         self._is_within_budget = False  # whether it has been counted as kept for that reason
         self._kept: set[StorageKey] = set()
         self._thinned_bytes = 0
+        self._awaits_backward = True
         with unobserved():
             row.note_inputs(inputs)
+
+    def backward_has_come(self) -> None:
+        if self._awaits_backward:
+            self._awaits_backward = False
+            self._row.end_loss()
 
     def released_at_save(self, slot: Slot) -> None:
         self._released_at_save |= activations_of([slot])

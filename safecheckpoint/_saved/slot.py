@@ -118,6 +118,10 @@ class Slot(Saved):
             counter = version_counter_of(tensor)
             self.counter = lambda: counter
 
+    def hand_back_itself(self) -> None:
+        """For a weight. Autograd would hold it, and see any memory that it is given later."""
+        self.stand_in = functools.partial(_instead, self.tensor)
+
     def keep(self) -> None:
         """Hold the tensor without its graph, which a later in-place change may extend to here.
 

@@ -31,6 +31,18 @@ from .._torch.settings import (
 _call = getattr(operator, "call", lambda function: function())  # It is new in Python 3.11.
 
 
+class Switch:
+    """A setting of this package's own."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.turn: Callable[[bool], None] = functools.partial(setattr, self, "is_on")
+
+
+# Whether ``--fit`` sees the modules' calls. A backward may come after its ``with`` block has ended.
+fitting = Switch()
+
+
 class _Table(NamedTuple):
     settings: list[Setting]  # The thread's come first. They have no name: no other thread waits.
     getters: list[Callable[[], object]]  # of the same
@@ -50,6 +62,8 @@ def _table(accelerator: str | None, only_autocast: bool = False) -> _Table:
     settings.append(("", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled))
     if not only_autocast:
         settings += (*thread_settings(), *process_settings())
+        is_fitting = functools.partial(getattr, fitting, "is_on")
+        settings.append(("--fit", is_fitting, lambda is_on: fitting.turn(is_on)))
     getters = [get for _, get, _ in settings]
     watched = [getattr(get, "__wrapped__", get) in SET_BY_HAND for get in getters]
     return _Table(

@@ -14,7 +14,8 @@ from .._torch.modules import global_pre_hooks
 
 Listener = Callable[[nn.Module], None]
 
-_KEY = -1  # of our hook. The compiler guards on it, so a new one for each call would recompile.
+# That of our hook. The compiler guards on it, so a new one for each call would recompile.
+LISTENER_KEY = -1
 _listeners: dict[Listener, int] = {}  # each with its thread
 _lock = threading.RLock()
 
@@ -34,10 +35,10 @@ def listening(listener: Listener) -> Iterator[None]:
     try:
         with _lock:
             _listeners[listener] = threading.get_ident()
-            global_pre_hooks()[_KEY] = _tell_listeners
+            global_pre_hooks()[LISTENER_KEY] = _tell_listeners
         yield
     finally:
         with _lock:
             _listeners.pop(listener, None)
             if not _listeners:
-                global_pre_hooks().pop(_KEY, None)
+                global_pre_hooks().pop(LISTENER_KEY, None)

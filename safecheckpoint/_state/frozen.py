@@ -102,8 +102,10 @@ class Freezer:
         tensors: Mapping[int, FrozenTensor],
         leading: Container[int],
         tables: Mapping[int, Contents],
+        takes_modules: bool,
     ) -> None:
-        """All are by id: the tensors to let go, what leads to a graph, and the recorded tables."""
+        """By id: the tensors to let go, what leads to a graph, and the recorded tables."""
+        self._takes_modules = takes_modules
         self.frozen: dict[int, object] = dict(tensors)
         self._leading, self._tables = leading, tables
 
@@ -111,9 +113,12 @@ class Freezer:
         """If the value is frozen, then so is all in it whose id is in ``inside``."""
         if (key := id(value)) in self.frozen:
             return self.frozen[key]
-        if key not in self._leading or (build := _builder_of(value)) is None:
+        if key not in self._leading:
             return value
-        return self._freeze(value, build, inside)
+        if self._takes_modules and is_a(value, nn.Module):
+            return self._freeze(value, functools.partial(_make_module, type(value)), ())
+        build = _builder_of(value)
+        return value if build is None else self._freeze(value, build, inside)
 
     def _freeze(self, value: Any, build: _Build, inside: Container[int]) -> FrozenObject:
         def freeze_part(part: Any) -> object:
@@ -185,7 +190,7 @@ class Thawer:
         parts = self._all(frozen.parts, todays)
         if frozen.contents is None:
             if live is not None and len(parts) == len(todays) and all(map(is_, parts, todays)):
-                self.owners += [live] * is_plain(frozen.kind)
+                self.owners += [live] * (is_plain(frozen.kind) or is_a(live, nn.Module))
                 return live
             made = frozen.build(parts)
             if not self.substitutes.isdisjoint(map(id, parts)):
@@ -259,6 +264,13 @@ def _make_object(kind: type, parts: Sequence[object]) -> object:
     made = base.__new__(kind)
     for attributes in parts:
         object.__getattribute__(made, "__dict__").update(attributes)
+    return made
+
+
+def _make_module(kind: type, parts: Sequence[object]) -> object:
+    """It shares the dict, which may not be filled yet if a hook's closure leads back here."""
+    made: object = object.__new__(kind)
+    object.__setattr__(made, "__dict__", parts[0])
     return made
 
 

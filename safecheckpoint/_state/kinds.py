@@ -109,17 +109,17 @@ def is_plain(cls: type) -> bool:
         return True
     if cls.__new__ is not object.__new__ and not issubclass(cls, Namespace):
         return False
-    is_foreign = any(_is_foreign(base.__module__) for base in cls.__mro__[:-1])
-    return cls.__module__ != "builtins" and not is_foreign
+    has_foreign_base = any(is_foreign(base.__module__) for base in cls.__mro__[:-1])
+    return cls.__module__ != "builtins" and not has_foreign_base
 
 
-def _is_foreign(module_name: object) -> bool:
+def is_foreign(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _FOREIGN
 
 
 def has_own_globals(function: FunctionType) -> bool:
     """Those of torch, of this package and of the standard library are not the program's state."""
-    return not _is_foreign(function.__globals__.get("__name__"))
+    return not is_foreign(function.__globals__.get("__name__"))
 
 
 @functools.lru_cache(maxsize=4096)

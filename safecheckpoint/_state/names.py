@@ -33,7 +33,7 @@ class Names:
         return self._of_entry(change.holder, change.key)
 
     def of_tensor(self, key: int, is_parameter: bool) -> str:
-        return "parameter " * is_parameter + self._of_value(key, "tensor")
+        return "parameter " * is_parameter + self.of_value(key, "tensor")
 
     def _of_entry(self, table: object, key: Hashable) -> str:
         if (owner := self._owners.get(id(table))) is not None:
@@ -44,9 +44,9 @@ class Names:
             return f"{type(table).__name__}.{key}"
         if id(table) in self._namespaces:
             return f"global {key!r}"
-        return self._of_value(id(table), type(table).__name__)
+        return self.of_value(id(table), type(table).__name__)
 
-    def _of_value(self, key: int, kind: str) -> str:
+    def of_value(self, key: int, kind: str) -> str:
         """A value is called after the outermost container or tuple that it is in."""
         while key not in self._arguments:
             if not (holder := self._holders.get(key)):

@@ -19,7 +19,8 @@ from .reach import Notes, Reach
 from .route import Route
 from .tables import Tables
 from .tensors import Tensors
-from .walk import Depth, Found, Walk, by_graph
+from .walk import Depth, Found, by_graph
+from .wide_walk import walk_for
 
 # A route costs as much as its walk. If none is of use, two walks in this many make one.
 _WALKS_FOR_EACH_ROUTE = 8
@@ -114,7 +115,7 @@ def part_for(root: Found, depth: Depth, members: Container[int]) -> Part:
         traits, atoms, route, misses = last.tensor_traits, last.atoms, last.route, last.misses
         misses = misses if route is None else -1
     else:
-        walk = Walk(depth, False, members).run([root])
+        walk = walk_for(depth, False, members).run([root])
         part, misses = Part.of(walk.reach, walk.notes(), value), last.misses + 1 if last else 0
         traits = part.tensors.traits()
         atoms = bytes(map(ATOMS.__contains__, map(type, part.tables.held())))

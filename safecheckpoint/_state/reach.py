@@ -20,6 +20,7 @@ class Reach(NamedTuple):
     members: list[nn.Module]  # of long lists, of which only the own attributes are recorded
     generators: list[object]  # of random numbers
     oversized: list[object]  # the containers that are too long to record
+    per_thread: list[object]  # the context variables and thread-local objects, in a wide walk
 
 
 class Notes(NamedTuple):
@@ -39,3 +40,4 @@ class Notes(NamedTuple):
     has_compiled_code: bool  # in which no hook sees a module being called
     has_lazy_tensors: bool
     has_recurrent_layers: bool
+    iterator: int | None = None  # one that its code may advance, if a wide walk has met any

@@ -21,7 +21,8 @@ from .kinds import ATOMS
 from .part import Part, part_for
 from .tables import write
 from .tensors import Values, put_back
-from .walk import USUAL_DEPTH, Depth, Found, Walk
+from .walk import USUAL_DEPTH, Depth, Found
+from .wide_walk import walk_for
 
 _own: Latest[Part] = Latest()
 
@@ -46,7 +47,7 @@ class Record:
         others: list[Found] = []
         roots: list[Found] = []
         for value, role in values:
-            if type(value) is MethodType and value.__func__ is nn.Module.__call__:
+            if type(value) is MethodType and self._is_call_of_module(value):
                 value = value.__self__
             if issubclass(type(value), nn.Module):
                 roots.append((value, 0, role, limits.ROOM))
@@ -55,11 +56,17 @@ class Record:
         for root in (*roots, *self._add_own(others)) if others else roots:
             self._add_root(root, ())
 
+    def _is_call_of_module(self, method: MethodType) -> bool:
+        """Whether the module's own part covers this method."""
+        if self.depth.is_wide and isinstance(module := method.__self__, nn.Module):
+            return method.__func__ is type(module).forward
+        return method.__func__ is nn.Module.__call__
+
     def _add_own(self, values: list[Found]) -> Sequence[Found]:
         """Returns the roots that they lead to. A model gives each layer the same mask and so on."""
         key = *map(_identity, values), self.depth, exempt.revision
         if (part := _own.find(key)) is None or part.now() is not part:
-            walk = Walk(self.depth, stops_at_roots=True).run(values)
+            walk = walk_for(self.depth, stops_at_roots=True).run(values)
             part = _own.share(key, Part.of(walk.reach, walk.notes(), values))
             part.roots = walk.roots
         self.parts.append(part)

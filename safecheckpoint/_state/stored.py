@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, compress, count
 from operator import itemgetter
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class Stored:
     __slots__ = ("__weakref__", "arguments", "is_frozen", "record")
 
     def __init__(self, record: Record, arguments: Sequence[object]) -> None:
-        """The first argument is the function, which is always held as it is."""
+        """The first argument is the function."""
         self.record, self.arguments, self.is_frozen = record, arguments, False
 
     def thaw(self, thawer: Thawer) -> tuple[Record, Sequence[object]]:
@@ -88,13 +89,18 @@ class Stored:
             return
         parts = self.record.parts
         links = list(chain.from_iterable(part.notes.links for part in parts))
+        # A block that stores a loss holds its region through that graph, and the region holds the
+        # block. torch's checkpoint has that cycle too, but a program without checkpoints has not.
+        (function, *others), is_wide = self.arguments, self.record.depth.is_wide
+        if is_wide and type(function) is MethodType:
+            links.append((id(function.__self__), id(function)))
         leading = _with_holders({*tensors, *graphs}, links)
         tables: dict[int, Contents] = {}
         for part in reversed(parts):
             tables.update(zip(_table_ids(part), part.tables.contents, strict=True))
-        freezer = Freezer(tensors, leading, tables)
+        freezer = Freezer(tensors, leading, tables, takes_modules=is_wide)
         # A later layer may put its graph anywhere in a cache that is passed to all of them.
-        inside, (function, *others) = dict(links), self.arguments
+        inside, function = dict(links), freezer.freeze(function) if is_wide else function
         self.arguments = [function, *(freezer.freeze(argument, inside) for argument in others)]
         held: dict[int, Contents] = {}  # the tables that stay, since the function holds them too
         for part in parts:
@@ -130,6 +136,8 @@ def _without(
         return Part(part.tables, rest) if part.notes.is_own else part
     reach = part.reach._replace(
         owners=[owner for owner in part.reach.owners if id(owner) not in frozen],
+        modules=[module for module in part.reach.modules if id(module) not in frozen],
+        members=[module for module in part.reach.members if id(module) not in frozen],
         tensors=[],
         oversized=[],
     )
@@ -160,6 +168,7 @@ def _thawed(part: Part, live: Mapping[int, tuple[Any, Contents]], owners: list[o
         tables=tables[: len(reach.tables)],
         keyed=list(map(original, reach.keyed)),
         owners=[*reach.owners, *owners],
+        modules=[*reach.modules, *(owner for owner in owners if is_a(owner, nn.Module))],
     )
     return Part(part.tables.with_contents(reach, contents), part.tensors)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import gc
 import sys
+import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import chain, compress, count, repeat
 from operator import is_, is_not, ne
@@ -34,6 +35,13 @@ _EMPTY: Contents = {}  # Half of a model's tables are, and can share their copy.
 _END = (object(),)  # follows each table, so that its section of a signature has an end
 _END_ADDRESS = addresses_in([*_END])
 _NO_ADDRESS = bytes(8)  # a section that matches no table's
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # by their dicts
+
+
+def note_class(cls: type, namespace: dict[str, object]) -> dict[str, object]:
+    """Python caches a class's attributes, so they must not be written through its dict."""
+    _classes[id(namespace)] = cls
+    return namespace
 
 
 def read(table: Any) -> Contents:
@@ -59,6 +67,11 @@ def write(table: Any, key: Hashable, value: Any) -> None:
     elif key is ITEMS:
         base.clear(table)
         (base.update if base is set else base.extend)(table, value)
+    elif (cls := _classes.get(id(table))) is not None:
+        if value is not MISSING:
+            type.__setattr__(cls, str(key), value)
+        elif key in table:
+            type.__delattr__(cls, str(key))
     elif isinstance(table, dict):
         if value is not MISSING:
             base.__setitem__(table, key, value)

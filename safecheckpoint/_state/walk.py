@@ -47,6 +47,12 @@ class Depth(NamedTuple):
     copied: frozenset[Hashable] = frozenset()  # the kinds of tensor to copy whatever their size
     searches_long_lists: bool = False  # for tensors, although their items are not looked into
     most_members: float = limits.MAX_MEMBERS
+    # With this it takes a ``WideWalk``. It tells the hooks whose state is not to be recorded.
+    skips_hook: Callable[[object], bool] | None = None
+
+    @property
+    def is_wide(self) -> bool:
+        return self.skips_hook is not None
 
 
 USUAL_DEPTH = Depth()
@@ -78,6 +84,9 @@ def by_graph(tensors: Iterable[Tensor]) -> tuple[set[int], set[int]]:
 
 
 class Walk:
+    _named = NAMED  # the role of what is in a closure or a global
+    _most_opened_in_a_dict = limits.MAX_OPENED
+
     def __init__(self, depth: Depth, stops_at_roots: bool, members: Container[int] = ()) -> None:
         """
         Args:
@@ -86,7 +95,7 @@ class Walk:
             members: the ids of the modules whose own attributes an earlier walk has found.
         """
         self.roots: list[Found] = []
-        self.reach = Reach([], [], [], [], [], [], [], [], [])
+        self.reach = Reach(*([] for _ in Reach._fields))
         self._depth, self._stops_at_roots, self._members = depth, stops_at_roots, members
         self._queue: list[Found] = []
         self._seen: set[object] = set(exempt.whole)
@@ -98,6 +107,7 @@ class Walk:
         self._tensor_roles: list[Role] = []
         self._logs: set[int] = set()  # the ids of the items of long containers
         self._statistics: set[int] = set()
+        self._namespace_owners: list[object] = []  # functions, Python modules and classes
         self._has_compiled_code = self._has_recurrent_layers = False
 
     def run(self, start: Iterable[Found]) -> Walk:
@@ -145,6 +155,8 @@ class Walk:
         needed.update(map(id, functions), (id(each.__closure__) for each in functions))
         on_the_way = [value for value, *_ in self._queue if id(value) in needed]
         on_the_way += filter(None, (each.__closure__ for each in functions))
+        on_the_way += self._namespace_owners
+        needed.update(map(id, self._namespace_owners))
         return Route(self.reach, on_the_way + attributes, needed)
 
     def _push(self, values: Iterable[object], holder: int, role: Role, room: int) -> None:
@@ -260,7 +272,8 @@ class Walk:
         elif not classes <= ATOMS:
             if length > limits.MAX_OPENED_NAMED:
                 self._logs.update(map(id, items))
-            if length > (limits.MAX_OPENED_NAMED if role is NAMED else limits.MAX_OPENED):
+            most = self._most_opened_in_a_dict if is_dict else limits.MAX_OPENED
+            if length > (limits.MAX_OPENED_NAMED if role is NAMED else most):
                 is_searched = self._depth.searches_long_lists and role is not NAMED
                 items = [item for item in items if type(item) is Tensor] if is_searched else []
             self._push(items, id(container), role, room - 1)
@@ -319,7 +332,7 @@ class Walk:
     def _add_methods(self, methods: list[Any]) -> None:
         if id(methods) not in self._seen:
             self._seen.add(id(methods))
-            self._push([method() for method in methods], 0, NAMED, limits.ROOM_INSIDE)
+            self._push([method() for method in methods], 0, self._named, limits.ROOM_INSIDE)
 
     def _add_function(self, function: FunctionType, _holder: int, _role: Role, room: int) -> None:
         self._has_compiled_code |= hasattr(function, COMPILED_FUNCTION)
@@ -329,30 +342,36 @@ class Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":
                 self._variables[id(cell)] = name
-                self._queue.append((cell, id(function), NAMED, enclosed))
+                self._queue.append((cell, id(function), self._named, enclosed))
         if not has_own_globals(function):
             return
-        self._push([function.__defaults__, function.__kwdefaults__], id(function), NAMED, enclosed)
-        namespace = function.__globals__
+        defaults = function.__defaults__, function.__kwdefaults__
+        self._push(defaults, id(function), self._named, enclosed)
         if names := global_names(code):
-            if (key := id(namespace)) not in self._globals:
-                self.reach.namespaces.append(namespace)
-            self._globals[key] = [*dict.fromkeys([*self._globals.get(key, ()), *names])]
-            self._roles[key] = NAMED
-            values = [
-                value
-                for value in map(namespace.get, names)
-                # Following imported functions would lead through whole libraries.
-                if type(value) is not FunctionType
-                or value.__globals__ is namespace
-                or "__wrapped__" in vars(value)
-            ]
-            self._push(values, key, NAMED, room)
+            self._add_namespace(function, function.__globals__, names, room)
+
+    def _add_namespace(
+        self, owner: object, namespace: dict[str, object], names: Sequence[str], room: int
+    ) -> None:
+        if (key := id(namespace)) not in self._globals:
+            self.reach.namespaces.append(namespace)
+            self._namespace_owners.append(owner)
+        self._globals[key] = [*dict.fromkeys([*self._globals.get(key, ()), *names])]
+        self._roles[key] = self._named
+        values = [
+            value
+            for value in map(namespace.get, names)
+            # Following imported functions would lead through whole libraries.
+            if type(value) is not FunctionType
+            or value.__globals__ is namespace
+            or "__wrapped__" in vars(value)
+        ]
+        self._push(values, key, self._named, room)
 
     def _add_cell(self, found: Found, _kind: Kind) -> None:
         cell: CellType = found[0]
-        self._add_table(cell, NAMED)
-        self._push(read(cell).values(), id(cell), NAMED, found[3] - 1)
+        self._add_table(cell, self._named)
+        self._push(read(cell).values(), id(cell), self._named, found[3] - 1)
 
     def _pass_over(self, _found: Found, _kind: Kind) -> None:
         pass

@@ -38,11 +38,12 @@ with custom autograd Functions, which ``__torch_function__`` does not see.
 
 from .find import find_head, find_mlp_layers, vocabularies_of
 from .layer import run_deferring
-from .origin import LOGITS, MLP, Purpose
+from .origin import LOGITS, MLP, Listener, Purpose
 
 __all__ = [
     "LOGITS",
     "MLP",
+    "Listener",
     "Purpose",
     "find_head",
     "find_mlp_layers",

@@ -16,17 +16,15 @@ from torch.overrides import TorchFunctionMode
 from .._base.errors import Site
 from .._route import routing
 from .._torch.checkpoints import is_inside_checkpoint
-from .._torch.compiler import is_tracing, never_compiled
+from .._torch.compiler import is_jit_tracing, is_tracing, never_compiled
 from .._torch.modes import active_transform, function_modes, is_inside_function
 from .._torch.wrappers import without_torch_function
 from . import functions
 from .calls import Call
-from .origin import LOGITS, Origin, Purpose, current_checkpoint
+from .origin import LOGITS, Listener, Origin, Purpose, current_checkpoint
 from .products import defer_product, dtype_of_product, lowers_the_peak, product_in
 from .tensor import outside_inference_mode, tensor_for
 
-# TorchScript is being taken out of torch.
-_is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 _HARMLESS_MODES = ("safecheckpoint.", "torch.utils._device")
 
 
@@ -36,12 +34,13 @@ def run_deferring(
     purpose: Purpose,
     forward: Callable[[], object],
     is_wanted: Callable[[int], bool] | None = None,
+    listener: Listener | None = None,
 ) -> object:
     """``forward()``. ``is_wanted`` picks products by their outputs, if the layer has others too."""
     # Runs that are being compared have to agree in every bit.
-    if is_tracing() or _is_jit_tracing() or routing.forced is not None or active_transform():
+    if is_tracing() or is_jit_tracing() or routing.forced is not None or active_transform():
         return forward()
-    origin = Origin(Site.of_call(layer), purpose)
+    origin = Origin(Site.of_call(layer), purpose, listener)
     mode = _Deferring(origin, is_wanted)
     # A reentrant checkpoint's first pass is a Function's forward. Inference mode only looks so.
     is_first_pass = is_inside_function() and not torch.is_inference_mode_enabled()
@@ -98,6 +97,7 @@ class _Deferring(TorchFunctionMode):
                 self.why_not = "with so few tokens, a copy of its weight would cost more memory"
                 return None
             self.has_deferred = True
+            origin.size = hidden.numel() // hidden.shape[-1] * len(weight) * dtype.itemsize
             with outside_inference_mode():
                 return tensor_for(defer_product(*product, dtype, origin))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -26,13 +26,23 @@ LOGITS = Purpose("a loss in tiles", "the real logits")
 MLP = Purpose("an MLP in tiles", "an MLP in one piece")
 
 
+class Listener(Protocol):
+    def note_tiled(self, purpose: Purpose, size: int) -> None:
+        """A result of so many bytes has been narrowed in tiles."""
+
+    def note_real(self, purpose: Purpose, reason: str) -> None:
+        """A result has been held whole."""
+
+
 def current_checkpoint() -> object:
     """What tells the innermost checkpoint from others. None outside of any."""
     return (current_hooks() or True) if is_inside_checkpoint() else None
 
 
 class Origin:
-    def __init__(self, site: Site, purpose: Purpose) -> None:
+    def __init__(self, site: Site, purpose: Purpose, listener: Listener | None) -> None:
+        self._listener = listener
+        self.size = 0  # of the layer's result, in bytes
         self.site, self.purpose, self.checkpoint = site, purpose, current_checkpoint()
         self.is_trained = False  # whether any of them needs a gradient
         self.has_tiles = False  # whether a narrowing has run
@@ -42,11 +52,15 @@ class Origin:
         """``elements`` is the size of a tile."""
         if not self.has_tiles:
             self._note(self.purpose.tiled, "its result was deferred")
+            if self._listener is not None:
+                self._listener.note_tiled(self.purpose, self.size)
         self.has_tiles = True
         self.note_size(device, elements)
 
     def note_real(self, reason: str) -> None:
         self._note(self.purpose.real, reason)
+        if self._listener is not None and current_backward_id() == -1:
+            self._listener.note_real(self.purpose, reason)
 
     def note_size(self, device: torch.device, elements: int) -> None:
         if self.purpose is LOGITS:

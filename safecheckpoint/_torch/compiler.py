@@ -12,6 +12,8 @@ import torch.utils.checkpoint
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
+# TorchScript is being taken out of torch.
+is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def is_tracing() -> bool:

@@ -108,6 +108,13 @@ def break_graph(why: str, fix: str) -> NoReturn:
     raise unimplemented(f"{why} {fix}")
 
 
+def was_refused_inside(error: BaseException, file: str) -> bool:
+    """Whether dynamo raised this error while it traced a call that came through that file."""
+    is_dynamos = type(error).__module__ == "torch._dynamo.exc"
+    frames = getattr(error, "real_stack", None) or ()
+    return is_dynamos and any(frame.filename == file for frame in frames)
+
+
 def breaks_at_the_caller() -> AbstractContextManager[Any]:
     """Inside this, a graph break makes dynamo give up the whole call, and not resume within it."""
     if getattr(_torch._dynamo.config, "nested_graph_breaks", False):

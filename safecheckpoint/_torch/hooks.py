@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _autograd: Any = torch._C._autograd
 push_hooks: Callable[..., None] = _autograd._push_saved_tensors_default_hooks
 pop_hooks: Callable[[], None] = _autograd._pop_saved_tensors_default_hooks
 HOOKS_REFUSED = "don't yet support saved tensor hooks"  # in torch.func's error
+PROBE = "safecheckpoint asks whether any hooks are active"
 _CAN_READ_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")  # torch 2.8
 
 
@@ -29,7 +31,7 @@ def hooks_are_active() -> bool:
     if _CAN_READ_HOOKS:
         return current_hooks() is not None
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("probe"):  # refused under hooks
+        with torch.autograd.graph.disable_saved_tensors_hooks(PROBE):  # refused under hooks
             return False
     except RuntimeError:
         return True
@@ -38,6 +40,20 @@ def hooks_are_active() -> bool:
 def hooks_are_hidden() -> bool:
     """Whether saved-tensor hooks are active on a release that cannot tell which."""
     return not _CAN_READ_HOOKS and hooks_are_active()
+
+
+@contextmanager
+def hooks_set_aside(hooks: Hooks) -> Iterator[bool]:
+    """Do without these if they are the innermost, as they are taken to be before torch 2.8."""
+    innermost = current_hooks()
+    are_innermost = hooks_are_active() if innermost is None else innermost[1] is hooks[1]
+    if are_innermost:
+        pop_hooks()
+    try:
+        yield are_innermost
+    finally:
+        if are_innermost:
+            push_hooks(*(innermost or hooks))
 
 
 class _Save(torch.autograd.Function):

@@ -19,10 +19,27 @@ forward_pre_hooks = attrgetter("_forward_pre_hooks")
 forward_hooks = attrgetter("_forward_hooks")
 _cleanup_hooks = attrgetter("_forward_hooks_always_called")
 _HOOK_TABLES = [name for name in MODULE_INTERNALS if "hooks" in name]
+_CALL_HOOKS = (
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks",
+    "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called",
+)  # fmt: skip
+_call_hooks = attrgetter(*_CALL_HOOKS)
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def call_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Those that a call reads. While it has no hook, only a forward hook can begin to matter."""
+    tables = _call_hooks(module)
+    return list(tables if any(tables) else tables[:2])
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """The same for the hooks on all modules."""
+    variables = vars(nn.modules.module)
+    return [variables[f"_global{name}"] for name in _CALL_HOOKS if f"_global{name}" in variables]
 
 
 def has_cleanup_hooks(modules: Iterable[nn.Module]) -> bool:
@@ -38,6 +55,12 @@ def has_users_forward_hook(module: nn.Module) -> bool:
     return not all(owner.startswith("torch.") for owner in owners)
 
 
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    """Of its own, on the module that it compiles, or on all modules."""
+    inner = getattr(module, "_orig_mod", module)
+    return bool(forward_pre_hooks(module) or forward_pre_hooks(inner) or global_pre_hooks())
+
+
 def keeps_statistics(kind: type) -> bool:
     """Whether it is a BatchNorm or the like, whose buffers no code branches on."""
     return issubclass(kind, nn.modules.batchnorm._NormBase)
@@ -46,6 +69,11 @@ def keeps_statistics(kind: type) -> bool:
 def is_compiled(kind: type) -> bool:
     """Whether it is the wrapper that ``torch.compile`` puts around a module."""
     return kind.__name__ == "OptimizedModule"
+
+
+def has_compiled_call(module: nn.Module) -> bool:
+    """Whether it is such a wrapper, or ``module.compile()`` has been called."""
+    return type(module).__name__ == "OptimizedModule" or vars(module).get(COMPILED_CALL) is not None
 
 
 def global_pre_hooks() -> dict[Any, Any]:

@@ -1,15 +1,11 @@
 """A small language model, and the comparison of a program on it with plain autograd."""
 
-import contextlib
-from unittest import mock
-
 import torch
 from helpers import mlp, seed
 from torch import nn
 from torch.nn import functional
 
 import safecheckpoint
-from safecheckpoint._apply import fit
 
 CLASSES, WIDTH = 37, 8
 TILED, REAL = "a loss in tiles", "the real logits"
@@ -67,13 +63,3 @@ def compare(program, make=Model, tolerance=1e-5):
 def assert_tiled(program, make=Model, **options):
     engines = compare(program, make, **options)
     assert list(engines) == [TILED], engines
-
-
-@contextlib.contextmanager
-def fitting():
-    """What ``run --fit`` does, without its setting for ``malloc``, which could not be undone."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(safecheckpoint.patch())
-        undo.enter_context(mock.patch.object(fit, "return_freed_blocks"))
-        fit.install(undo)
-        yield

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from helpers import seed, stock
-from tiles.language_model import Model, batch, fitting, flat_loss
+from tiles.language_model import Model, batch, flat_loss
 from tiles.test_loss import Operators
 from torch import nn
 from torch.nn import functional
@@ -106,7 +106,7 @@ class Stack(nn.Module):
 def compare(make, tokens=TOKENS, scope=contextlib.nullcontext, tolerance=1e-4):
     """Assert the plain results of two steps. Return the report's engines."""
     outcomes = []
-    for way in (contextlib.nullcontext, fitting):
+    for way in (contextlib.nullcontext, safecheckpoint.fit):
         seed()
         model = make()
         with way(), safecheckpoint.report() as seen:
@@ -128,7 +128,7 @@ def step_of(model):
 def test_kinds_of_mlp(name):
     assert compare(lambda: Stack(MLPS[name])) == {TILED}
     torchs, _ = tensor_memory(step_of(Stack(MLPS[name], around=stock)))
-    with fitting():
+    with safecheckpoint.fit():
         assert tensor_memory(step_of(Stack(MLPS[name])))[0] < 0.45 * torchs
 
 
@@ -136,7 +136,7 @@ def test_kinds_of_mlp(name):
 def test_no_product_runs_more_often_than_under_torchs_checkpoint(name):
     with Operators() as torchs:
         step_of(Stack(MLPS[name], around=stock))()
-    with fitting(), Operators() as ours:
+    with safecheckpoint.fit(), Operators() as ours:
         step_of(Stack(MLPS[name]))()
     assert ours.multiplications == torchs.multiplications
 
@@ -248,7 +248,7 @@ def test_a_model_that_is_only_evaluated_has_its_logits_deferred():
         losses.append(flat_loss(model(data[0]), data[1]))
 
     plain_peak, _ = tensor_memory(evaluate)
-    with fitting():
+    with safecheckpoint.fit():
         assert tensor_memory(evaluate)[0] < 0.2 * plain_peak
     torch.testing.assert_close(*losses)
 
@@ -267,7 +267,7 @@ def test_a_generator_that_is_frozen_for_the_critics_step():
         critic(fake).square().mean().backward()
         return [each.grad for each in (*generator.parameters(), *critic.parameters())]
 
-    with fitting(), safecheckpoint.report() as seen:
+    with safecheckpoint.fit(), safecheckpoint.report() as seen:
         ours = program()
     torch.testing.assert_close(ours, program())
     assert {row["engine"] for row in seen.rows} == {"a loss in tiles"}

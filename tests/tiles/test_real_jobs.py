@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import python
-from tiles.language_model import TILED, fitting
+from tiles.language_model import TILED
 from torch.distributed import fsdp
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
@@ -128,7 +128,7 @@ def run_rank(rank, file, names):
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False, dist_init_required=False)
     for name in names:
         expected, plain_peak = train(JOBS[name])
-        with fitting(), safecheckpoint.report() as seen:
+        with safecheckpoint.fit(), safecheckpoint.report() as seen:
             moved, peak = train(JOBS[name])
         error = (moved - expected).norm() / expected.norm()
         assert error < (0.02 if "float16" in name else 1e-3), (name, error)

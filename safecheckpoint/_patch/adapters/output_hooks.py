@@ -15,6 +15,11 @@ def is_scaling_hook(hook: object) -> bool:
     return is_deepspeeds and getattr(hook, "__qualname__", "").startswith("OutputBackwardHook")
 
 
+def is_gathering_hook(hook: object) -> bool:
+    """ZeRO-3's forward hooks gather and release weights, and keep books on both passes."""
+    return str(getattr(hook, "__module__", "")).startswith(_ZERO)
+
+
 def is_marking_function(kind: type) -> bool:
     """ZeRO-3's return their argument unchanged, and gather or release weights in the backward."""
     return kind.__name__ in _MARKERS and kind.__module__.startswith(_ZERO)

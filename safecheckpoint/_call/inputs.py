@@ -1,0 +1,112 @@
+"""The copies that the calls of a one-pass program keep of their tensor arguments.
+
+A copy takes the original's place once the caller has dropped that, and so costs no lasting memory.
+The calls that get the same tensor, such as an encoder's states, share one copy.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Container, Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import save_on_cpu
+
+from .._base.cache import Latest
+from .._base.tensors import is_dense, readable
+from .._torch.tensors import is_parameter, version_of
+
+FEWEST_OFFLOADED_BYTES = 2**20  # Below that, the transfers cost more than the memory is worth.
+
+_inputs: Latest[Input] = Latest()  # by the id of the original
+_waiting: list[weakref.ref[Input]] = []  # those of the last call that may be offloaded
+
+
+class Input:
+    def __init__(self, tensor: Tensor, needs_copy: bool) -> None:
+        self.original, self.version = weakref.ref(tensor), version_of(tensor)
+        self.is_shared = self._is_copy = False
+        self._layout = tensor.shape, tensor.stride()
+        self._memory: Tensor | None = _span_of(tensor)  # None once it is on the host
+        if needs_copy:
+            self.make_copy()
+
+    def make_copy(self) -> None:
+        if self._memory is not None and not self._is_copy:
+            self._memory, self._is_copy = self._memory.clone(), True
+
+    def fetch(self) -> Tensor:
+        """It has the original's strides, as other strides may select other kernels."""
+        memory = self._unpack(self._packed) if self._memory is None else self._memory
+        return memory.as_strided(*self._layout)
+
+    def offload(self) -> int:
+        """Returns its size."""
+        if (memory := self._memory) is None:
+            return 0
+        hooks = save_on_cpu(pin_memory=True, device_type=memory.device.type)
+        self._unpack, self._packed = hooks.unpack_hook, hooks.pack_hook(memory)
+        self._memory = None
+        return memory.nbytes
+
+
+def can_offload(tensor: Tensor) -> bool:
+    """Masks and tables of positions need no gradient, and all the layers share them."""
+    is_large = _can_copy(tensor) and tensor.nbytes >= FEWEST_OFFLOADED_BYTES
+    return is_large and tensor.requires_grad and not tensor.is_cpu
+
+
+def inputs_for(
+    tensors: Iterable[Tensor], saved: Container[int], output_bytes: int, offloads: bool
+) -> list[tuple[Tensor, Input]]:
+    """Plain autograd forbids a write to those whose ids are ``saved``, so they need no copy."""
+    chosen = []
+    for tensor in filter(_can_copy, tensors):
+        # One that needs no gradient and is larger than the outputs is a mask, and no running sum.
+        may_be_written = tensor.requires_grad or tensor.nbytes <= output_bytes
+        needs_copy = may_be_written and id(tensor) not in saved
+        if needs_copy or (offloads and can_offload(tensor)):
+            chosen.append((tensor, _input_for(tensor, needs_copy)))
+    return chosen
+
+
+def offload_previous(chosen: Iterable[tuple[Tensor, Input]]) -> int:
+    """Returns the bytes moved. Only the next call shows whether a call's input is shared."""
+    previous = [reference() for reference in _waiting]
+    _waiting[:] = [weakref.ref(held) for tensor, held in chosen if can_offload(tensor)]
+    return sum(each.offload() for each in previous if each is not None and not each.is_shared)
+
+
+def stop_sharing() -> None:
+    """Call this after a backward. NumPy may then refill a batch, which no version shows."""
+    _inputs.clear()
+    _waiting.clear()
+
+
+def _input_for(tensor: Tensor, needs_copy: bool) -> Input:
+    known = _inputs.find(id(tensor))
+    if known is None or known.original() is not tensor or known.version != version_of(tensor):
+        return _inputs.share(id(tensor), Input(tensor, needs_copy))
+    known.is_shared = True
+    if needs_copy:
+        known.make_copy()
+    return known
+
+
+def _can_copy(tensor: Tensor) -> bool:
+    """Not a thin slice, such as one step of a sequence, which spans nearly all of that."""
+    is_ordinary = is_dense(tensor) and not is_parameter(tensor) and readable(tensor) is not None
+    if not is_ordinary or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.is_contiguous() or _length_of_span(tensor) <= 2 * tensor.numel()
+
+
+def _length_of_span(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _span_of(tensor: Tensor) -> Tensor:
+    """All the memory from its first element to its last."""
+    return torch.as_strided(tensor.detach(), (_length_of_span(tensor),), (1,))

@@ -1,0 +1,131 @@
+"""Rule 9: what a call needs beyond its record, if its program is written for one pass.
+
+The caller may overwrite an argument, as in ``x += block(x)``, or give a weight other memory as soon
+as the block has returned. Plain autograd does not mind, so the recompute must not either.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from torch import Tensor
+
+from .._base.errors import Obstacle
+from .._base.objects import is_a
+from .._base.tensors import is_dense, version_counter_of
+from .._state import MISSING, Change, Record
+from .._state.change import VALUES, Changes
+from .._state.names import Names
+from .._torch.modes import unobserved
+from .._torch.tensors import is_parameter, version_of
+
+T = TypeVar("T")
+# The value of each context variable, and the attributes of each thread-local object.
+ThreadState = dict[object, object]
+
+
+class OnePass:
+    """The maker of the call tells this what it sees the forward do."""
+
+    obstacle: Obstacle | None = None
+    has_moved_weights = False
+    # Whether it gives a weight other memory and then its own again, and must not stop in between.
+    swaps_weights = False
+    long_lists: Sequence[tuple[list[object], int]] = ()  # that it appends to, with their lengths
+    _memories: Sequence[tuple[Tensor, Tensor]] = ()  # of the weights, as the forward left them
+    offloaded_bytes = 0  # of the previous call's inputs
+
+    def __init__(self, offloads: bool, skips_hook: Callable[[object], bool]) -> None:
+        """``skips_hook`` tells a sharding library's hooks, whose books must not be rewound."""
+        self.offloads, self.skips_hook = offloads, skips_hook
+        self._aliases: list[tuple[int, Tensor]] = []  # a weight's id, and a counter of ``.data``
+        self._assigned: dict[int, tuple[Tensor, int]] = {}  # the weights, with their first address
+
+    # ------------------------------------------------------------ while the forward runs
+
+    def note_alias(self, weight: Tensor, data: Tensor) -> None:
+        """``weight.data`` has a version counter of its own, which alone shows a write to it."""
+        if is_dense(data) and not data.is_inference():
+            self._aliases.append((id(weight), version_counter_of(data)))
+
+    def note_assignment(self, weight: Tensor, data: Tensor) -> None:
+        """Call this before ``weight.data = data``."""
+        if (weight.device, weight.numel()) != (data.device, data.numel()):
+            self.has_moved_weights = True
+        elif is_dense(weight):
+            self._assigned.setdefault(id(weight), (weight, weight.data_ptr()))
+
+    # ------------------------------------------------------------ when it has ended
+
+    def unseen_writes(self, record: Record) -> Changes:
+        """Those through ``.data``, to the weights that have no copy."""
+        written = {key for key, counter in self._aliases if version_of(counter)}
+        assigned = self._assigned.values()
+        self.swaps_weights = any(weight.data_ptr() == address for weight, address in assigned)
+        self.swaps_weights &= not self.has_moved_weights
+        self._aliases, self._assigned, found = [], {}, {}
+        for tensors in (part.tensors for part in record.parts if written):
+            for n, key in enumerate(tensors.ids):
+                if key in written and not (values := tensors.values(n)).has_copy:
+                    later, role = values._replace(version=-1), tensors.roles[n]
+                    found[key, VALUES] = Change(tensors.tensors[n], VALUES, values, later, role)
+        return found
+
+    def find_obstacle(self, record: Record, names: Callable[[], Names]) -> Obstacle | None:
+        for part in record.parts if self.obstacle is None else ():
+            if (iterator := part.notes.iterator) is not None:
+                name = names().of_value(iterator, "iterator")
+                return Obstacle(
+                    f"it may take an item from {name}, which cannot be put back",
+                    "take the item outside the block, and pass it in",
+                )
+        return self.obstacle
+
+    def hold_weights(self, record: Record) -> None:
+        """The plain graph holds the weights' memory too, if it has saved a view of them."""
+        weights = filter(is_dense, filter(is_parameter, record.tensors()))
+        self._memories = [(weight, weight.detach()) for weight in weights]
+
+    # ------------------------------------------------------------ in the backward
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Make all the attempts inside this."""
+        with ExitStack() as undo:
+            with unobserved():
+                for weight, memory in self._memories:
+                    if weight.data_ptr() != memory.data_ptr():
+                        undo.callback(setattr, weight, "data", weight.detach())
+                        weight.data = memory
+            for items, length in self.long_lists:
+                tail = slice(min(length, len(items)), None)
+                undo.callback(list.__setitem__, items, tail, list.__getitem__(items, tail))
+                list.__delitem__(items, tail)
+            yield
+
+
+def thread_state(record: Record) -> ThreadState:
+    """A device's thread runs the recompute, and has other values of these."""
+    return {
+        each: each.get(MISSING) if isinstance(each, ContextVar) else each.__dict__
+        for part in record.parts
+        for each in part.reach.per_thread
+    }
+
+
+def run_with(state: Mapping[object, object], function: Callable[[], T]) -> T:
+    """Call this in a context that is then thrown away."""
+    with ExitStack() as undo:
+        for holder, value in state.items():
+            if isinstance(holder, ContextVar) and value is not MISSING:
+                holder.set(value)
+            elif is_a(holder, threading.local) and (attributes := holder.__dict__) is not value:
+                undo.callback(attributes.update, attributes.copy())
+                undo.callback(attributes.clear)
+                attributes.clear()
+                attributes.update(value)  # type: ignore[call-overload]
+        return function()

@@ -1,0 +1,126 @@
+"""transformers fills a KV cache by default, also in training, and that holds every layer's keys.
+
+Under ``--fit`` a model still makes its cache, so that its masks and the places of its outputs stay
+as they are. But if gradients are on and nobody asked for one, its layers do not get it, as under
+the library's own checkpoint switch. The empty cache then refuses to be read.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from ..._base.errors import CheckpointError
+from ..._base.tensors import tensors_in
+from ..._torch.compiler import never_compiled
+
+_LIBRARY = "transformers."
+_INNER_CACHES = ("self_attention_cache", "cross_attention_cache")
+
+
+class _Running(threading.local):
+    call: ModelCall | None = None
+
+
+_running = _Running()
+
+
+def may_make_cache(module: nn.Module) -> bool:
+    """Not if the ``forward`` is the user's own, which may ask an inner model for its cache."""
+    is_librarys = str(getattr(type(module).forward, "__module__", "")).startswith(_LIBRARY)
+    return _is_instance(module, "PreTrainedModel") and is_librarys
+
+
+class ModelCall:
+    """Around a call of a module for which ``may_make_cache`` holds."""
+
+    @never_compiled
+    def __init__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        self._outer = _running.call
+        if self._outer is not None:  # It has filled in the default, or has made the cache.
+            self.is_asked = self._outer.is_asked
+        else:
+            has_flag = bool(kwargs.get("use_cache")) or any(each is True for each in args)
+            has_past = kwargs.get("past_key_values") is not None
+            self.is_asked = has_flag or has_past or bool(_caches_in(args, kwargs))
+        self.withheld: dict[int, Any] = {}  # the caches, by id
+        self.given: dict[int, Any] = {}
+
+    @never_compiled
+    def __enter__(self) -> ModelCall:
+        _running.call = self
+        return self
+
+    @never_compiled
+    def __exit__(self, *exc_info: object) -> None:
+        _running.call = self._outer
+        for cache in self.withheld.values():
+            for each in _with_inner(cache):
+                if "layers" in vars(each):
+                    each.layers = _Unfilled()
+
+    def filled(self) -> list[Tensor]:
+        """What is in the caches that its blocks were given."""
+        layers = [
+            layer
+            for cache in self.given.values()
+            for each in _with_inner(cache)
+            for layer in vars(each).get("layers", ())
+        ]
+        return [tensor for layer in layers for tensor in tensors_in(layer)]
+
+
+def without_unasked(
+    block: nn.Module, args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[Sequence[object], dict[str, object]]:
+    """The arguments for a block, with None in the place of a cache that nobody asked for."""
+    if (call := _running.call) is None or not (caches := _caches_in(args, kwargs)):
+        return args, kwargs
+    can_do_without = _is_instance(block, "GradientCheckpointingLayer") and not getattr(
+        block, "_can_checkpoint_with_cache", False
+    )
+    if call.is_asked or call.given or not can_do_without:
+        call.given |= {key: cache for key, cache in caches.items() if key not in call.withheld}
+        return args, kwargs
+    call.withheld |= caches
+    return (
+        [None if id(value) in caches else value for value in args],
+        {name: None if id(value) in caches else value for name, value in kwargs.items()},
+    )
+
+
+class _Unfilled:
+    """In the place of a cache's list of layers."""
+
+    def _refuse(self, *_arguments: object) -> NoReturn:
+        raise CheckpointError(
+            "This KV cache was not filled. Under --fit, a call with gradients on does without its "
+            "cache unless it asks for one.\n"
+            "What to do: pass use_cache=True to that call of the model."
+        )
+
+    __len__ = __iter__ = __getitem__ = __setitem__ = append = _refuse
+
+    def __repr__(self) -> str:
+        return "<not filled under --fit: pass use_cache=True>"
+
+
+def _caches_in(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[int, Any]:
+    values = (*args, *kwargs.values())
+    return {
+        id(each): each
+        for each in values
+        if type(each) is not Tensor and _is_instance(each, "Cache")
+    }
+
+
+def _with_inner(cache: object) -> list[Any]:
+    return [cache, *(vars(cache)[name] for name in _INNER_CACHES if name in vars(cache))]
+
+
+def _is_instance(value: object, name: str) -> bool:
+    bases = type(value).__mro__
+    return any(base.__name__ == name and base.__module__.startswith(_LIBRARY) for base in bases)

@@ -1,0 +1,10 @@
+"""TorchScript's callables. It is being taken out of torch, so any of them may be missing."""
+
+from __future__ import annotations
+
+import torch
+
+
+def script_classes() -> list[type]:
+    names = ("ScriptFunction", "ScriptMethod")
+    return [getattr(torch._C, name) for name in names if hasattr(torch._C, name)]
