@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 import torch
+from generated_loops import fitted
 from generated_loops.specs import Spec, spec_for
 from generated_loops.verdicts import FAILURES, Verdict, judge
 from helpers import python
@@ -48,6 +49,17 @@ def test_no_harm_and_no_silence_on_the_second_device():
     assert_meaningful(
         {verdict: numbers[verdict.name] for verdict in Verdict}, numbers["recomputes"]
     )
+
+
+def test_fit_changes_no_result():
+    results = [fitted.judge(seed) for seed in QUICK]
+    assert not [what for verdict, what in results if verdict in fitted.FAILURES]
+    assert sum(verdict is fitted.Verdict.RIGHT for verdict, _ in results) > len(results) * 2 / 3
+
+
+def test_a_side_effect_that_fit_repeats_is_caught(monkeypatch):
+    monkeypatch.setattr("safecheckpoint._call.replay.Replay._stands", lambda *_: True)
+    assert fitted.Verdict.WRONG in {fitted.judge(seed)[0] for seed in range(12)}
 
 
 def test_the_seeds_vary_every_choice():

@@ -167,10 +167,14 @@ def _among_repeated(blocks: list[nn.Module]) -> _Test:
     repeated = {id(block) for block in blocks if counts[_kind(block)] > 1}
 
     def is_stage(module: nn.Module) -> bool:
-        """A Sequential of repeated blocks, as in a ResNet. Its blocks make better regions."""
-        if _forward_of(module) is not nn.Sequential.forward:
-            return False
+        """One of a ResNet or a UNet, which only holds blocks. Those make better regions."""
         weighted = [unwrapped(child) for child in module.children() if _has_parameters(child)]
+        if _forward_of(module) is not nn.Sequential.forward:
+            if not all(isinstance(child, nn.ModuleList) for child in weighted):
+                return False
+            members = [unwrapped(member) for child in weighted for member in child.children()]
+            # A UNet's stage may end in a list with its one layer that changes the resolution.
+            return bool(members) and all(map(is_block, members))
         return bool(weighted) and all(id(child) in repeated for child in weighted)
 
     return lambda _name, module: id(module) in repeated and not is_stage(module)

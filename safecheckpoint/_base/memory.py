@@ -54,14 +54,13 @@ def capacity(device: torch.device) -> int:
     return int(module.get_device_properties(device).total_memory * share)
 
 
-def return_freed_memory() -> None:
-    import os
+def return_freed_blocks() -> None:
+    """Make glibc give the memory of each large CPU tensor back to the system when that is freed.
 
-    mode = os.environ.get("MODE", "")
-    if mode.startswith("mmap"):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, int(mode[4:]) * 2**20)
-    if mode == "trim":
-        ctypes.CDLL(None).malloc_trim(0)
+    It would keep blocks of up to 32 MiB for reuse, and the gaps can outgrow the step's tensors.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _limits_of_groups() -> Iterator[int]:

@@ -17,6 +17,7 @@ from torch import nn
 
 from .._apply.forward import Forward
 from .._apply.select import CONTAINERS, is_block, select, weights_of
+from .._base.memory import return_freed_blocks
 from .._base.objects import instances_of
 from .._base.tensors import tensors_in
 from .._patch.adapters import kv_cache
@@ -122,6 +123,8 @@ def _fit(model: nn.Module) -> None:
         _choose(FittedBlock, block, account)
         for layer in find_mlp_layers(block):
             _choose(FittedMlp, layer, account)
+    if (blocks or account.head) and all(each.is_cpu for each in model.parameters()):
+        return_freed_blocks()
     # A lone layer, such as an embedding that the program calls itself, is not worth a notice.
     if blocks or account.head is not None or list(model.children()):
         _choice_for(model).account = account

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.objects import instances_of, is_a
-from .._base.tensors import StorageKey, is_dense, storages_of, tensors_in, total_bytes
+from .._base.tensors import StorageKey, is_borrowed, is_dense, storages_of, tensors_in, total_bytes
 from .._torch.modes import unobserved
 from .parts import Part
 
@@ -25,7 +25,8 @@ class Census(NamedTuple):
     cpu_bytes: int  # of all the tensors on the CPU that Python holds
 
 
-def take_census() -> Census:
+def take_census(has_run: bool) -> Census:
+    """Until a model ``has_run``, the weights that it maps from a file are not in memory."""
     modules, optimizers = instances_of(nn.Module), instances_of(torch.optim.Optimizer)
     with unobserved():
         found = [*instances_of(nn.Parameter), *_owned_by(modules)]
@@ -39,9 +40,8 @@ def take_census() -> Census:
             Part.GRADIENTS: storages_of(gradients),
             Part.OPTIMIZER_STATE: storages_of(t for state in states for t in tensors_in(state)),
         }
-        on_cpu = storages_of(
-            each for each in instances_of(Tensor) if is_dense(each) and each.is_cpu
-        )
+        tensors = [each for each in instances_of(Tensor) if is_dense(each) and each.is_cpu]
+        on_cpu = storages_of(each for each in tensors if has_run or not is_borrowed(each))
     return Census(storages, _vocabularies(modules), total_bytes(on_cpu))
 
 

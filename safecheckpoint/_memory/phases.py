@@ -11,7 +11,6 @@ import torch
 from .._base import memory
 from .parts import Phase
 
-
 # Any phase can raise the mark a little, as on the CPU by running code for the first time.
 _CREEP = 1.02
 

@@ -86,9 +86,9 @@ class Usage:
     def _has_regions_waiting(self) -> bool:
         return len(self._holdings) > len(self._finished)
 
-    def count_weights(self) -> None:
+    def count_weights(self, has_run: bool = True) -> None:
         try:
-            census = take_census()
+            census = take_census(has_run)
         except MemoryError:  # The last one has to do.
             return
         self._vocabularies |= census.vocabularies
@@ -134,7 +134,7 @@ class Usage:
         sizes = [size for (_, part), size in self._largest.items() if part is Part.LARGEST_REGION]
         is_worth_it = self.is_read_late or max(sizes, default=0) >= _WORTH_A_CENSUS
         if is_worth_it and self._steps.bit_count() == 1:
-            self.count_weights()
+            self.count_weights(has_run=self._steps > 1)
 
     def _raise(self, device: torch.device, part: Part, size: int) -> None:
         self._largest[device, part] = max(self._largest[device, part], size)

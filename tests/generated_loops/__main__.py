@@ -8,8 +8,20 @@ import torch
 
 import safecheckpoint
 
+from . import fitted
 from .device import install as install_second_device
 from .verdicts import FAILURES, Verdict, judge
+
+
+def judge_fitted(seeds, shown):
+    counts = collections.Counter()
+    for verdict, description in map(fitted.judge, seeds):
+        counts[verdict] += 1
+        if verdict in fitted.FAILURES or verdict.name in shown:
+            print(verdict.name, description, flush=True)
+    for verdict in fitted.Verdict:
+        print(f"{verdict.name:<10} {counts[verdict]:>6}  {verdict.value}")
+    return int(any(counts[verdict] for verdict in fitted.FAILURES))
 
 
 def main():
@@ -18,18 +30,24 @@ def main():
     parser.add_argument("stop", type=int, nargs="?", help="one past the last; by default start + 1")
     parser.add_argument("--device", action="store_true", help="run on the second device")
     parser.add_argument(
+        "--fit", action="store_true", help="run loops without checkpoints under fit"
+    )
+    parser.add_argument(
         "--show",
         action="append",
         default=[],
-        choices=[verdict.name for verdict in Verdict],
+        choices=[verdict.name for verdict in (*Verdict, *fitted.Verdict)],
         help="also print the seeds with this verdict",
     )
     options = parser.parse_args()
     torch.set_num_threads(1)
+    seeds = range(options.start, options.start + 1 if options.stop is None else options.stop)
+    if options.fit:
+        return judge_fitted(seeds, options.show)
     device = install_second_device() if options.device else "cpu"
 
     counts, recomputes = collections.Counter(), 0
-    for seed in range(options.start, options.start + 1 if options.stop is None else options.stop):
+    for seed in seeds:
         result = judge(seed, device)
         counts[result.verdict] += 1
         recomputes += result.recomputes

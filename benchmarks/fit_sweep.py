@@ -1,26 +1,27 @@
-"""Try ``--fit`` and its tiles on every causal language model of transformers, made small.
+"""Try ``--fit`` on the language models of transformers, made small, and on some of diffusers.
 
 Each model runs in a process of its own, with limits on time and memory. One that cannot train in
 its small form without safecheckpoint is counted apart.
 
-    python -m benchmarks.tiles_sweep [MODEL_TYPE ...]
+    python -m benchmarks.fit_sweep [--family FAMILY] [MODEL_TYPE ...]
 """
 
 import argparse
 import collections
 import contextlib
+import importlib
 import io
 import multiprocessing
+import re
 import resource
 import sys
 import warnings
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import safecheckpoint
-from safecheckpoint._apply import fit
 from safecheckpoint._tiles import LOGITS, MLP
 
 VOCABULARY, SECONDS, MOST_PARAMETERS, MOST_BYTES = 1000, 90, 60e6, 6 * 2**30
@@ -41,42 +42,87 @@ SMALL = {
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
 
 
-def shrunk(config, spared):
+FAMILIES = {
+    "causal": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "encoder": ("AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "seq2seq": (
+        "AutoModelForSeq2SeqLM",
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    ),
+}
+_UNET = {"block_out_channels": (32, 32, 32, 32), "attention_head_dim": 8}
+_HEADS = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 8, "in_channels": 4}
+_STAGES = {
+    "down_block_types": ["DownEncoderBlock2D"] * 2,
+    "up_block_types": ["UpDecoderBlock2D"] * 2,
+}
+# Each with its arguments, and the shapes of what its forward takes beside the image and the time.
+DIFFUSERS = {
+    "UNet2DModel": ({**_UNET, "in_channels": 4}, {}),
+    "UNet2DConditionModel": (
+        {**_UNET, "cross_attention_dim": 16},
+        {"encoder_hidden_states": (2, 5, 16)},
+    ),
+    "DiTTransformer2DModel": ({**_HEADS, "sample_size": 16}, {"class_labels": None}),
+    "SD3Transformer2DModel": (
+        {**_HEADS, "joint_attention_dim": 16, "caption_projection_dim": 16}
+        | {"pooled_projection_dim": 8},
+        {"encoder_hidden_states": (2, 5, 16), "pooled_projections": (2, 8)},
+    ),
+    "AutoencoderKL": ({**_STAGES, "block_out_channels": (32, 32), "in_channels": 4}, None),
+}
+
+
+def shrunk(config, spared, family):
     """The arguments for a small form of ``config``, but for the sizes in ``spared``."""
     changes = {}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
-            changes[name] = {"model_type": value.model_type, **shrunk(value, spared)}
+            changes[name] = {"model_type": value.model_type, **shrunk(value, spared, family)}
         elif name in SIZES and name not in spared and isinstance(value, int):
             changes[name] = SIZES[name]
         elif name.endswith("token_id") and isinstance(value, int) and value >= VOCABULARY:
             changes[name] = 0
-        elif name == "is_decoder":
+        elif name == "is_decoder" and family == "causal":
             changes[name] = True
     return changes
 
 
+def diffusion_loss(model):
+    image, shapes = torch.randn(2, 4, 16, 16), DIFFUSERS[type(model).__name__][1]
+    if shapes is None:
+        return model(image, sample_posterior=True).sample.square().mean()
+    others = {k: torch.arange(2) if v is None else torch.randn(v) for k, v in shapes.items()}
+    return model(image, timestep=torch.arange(2), **others).sample.square().mean()
+
+
 def step(model, tokens):
+    """It leaves the KV cache at its default."""
     torch.manual_seed(0)
     model.zero_grad()
-    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    is_language = isinstance(model, transformers.PreTrainedModel)
+    loss = model(input_ids=tokens, labels=tokens).loss if is_language else diffusion_loss(model)
     loss.backward()
     gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
     return loss.detach(), torch.cat(gradients)
 
 
-def small_model(kind, tokens):
+def small_model(family, kind, tokens):
     """With its plain results. Some models need their own head size, or their own depth."""
+    if family == "diffusers":
+        model = getattr(importlib.import_module("diffusers"), kind)(**DIFFUSERS[kind][0]).train()
+        return model, *step(model, tokens)
     default = transformers.AutoConfig.for_model(kind)
+    build = getattr(transformers, FAMILIES[family][0]).from_config
     depths = SMALL[2].split()
     for spared in ((), ("head_dim",), depths, ("head_dim", *depths)):
         try:
-            config = type(default)(**shrunk(default, spared))
+            config = type(default)(**shrunk(default, spared, family))
             with torch.device("meta"):
-                size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+                size = build(config).num_parameters()
             if size > MOST_PARAMETERS:
                 raise MemoryError(f"{size:,} parameters")
-            model = transformers.AutoModelForCausalLM.from_config(config).float().train()
+            model = build(config).float().train()
             step(model, tokens)  # Some models set themselves up in their first step.
             loss, gradient = step(model, tokens)
             if gradient.isfinite().all():
@@ -91,17 +137,17 @@ def first_line(error):
     return f"{type(error).__name__}: {error}".splitlines()[0][:160]
 
 
-def judge(kind, send):
+def judge(family, kind, send):
     torch.manual_seed(0)
     tokens = torch.randint(3, 200, (64, 16))  # An MLP needs so many to be tiled.
     try:
-        model, loss, gradient = small_model(kind, tokens)
+        model, loss, gradient = small_model(family, kind, tokens)
     except Exception as error:
         return UNTESTED, first_line(error)
     send((FAILED, "it crashed or took too long"))
     try:
-        fit.install(contextlib.ExitStack())
-        with safecheckpoint.report() as seen, contextlib.redirect_stderr(io.StringIO()):
+        safecheckpoint.fit()
+        with safecheckpoint.report() as seen, contextlib.redirect_stderr(io.StringIO()) as said:
             our_loss, ours = step(model, tokens)
     except Exception as error:
         return FAILED, first_line(error)
@@ -114,17 +160,19 @@ def judge(kind, send):
         for each in (LOGITS, MLP)
     )
     reasons = [engines[each.real] for each in (LOGITS, MLP) if each.real in engines]
-    return f"right; logits {logits}, MLP {mlp}", "; ".join([f"{error:.0e}", *reasons])
+    reasons += re.findall(r"did not checkpoint.*|left a KV cache", said.getvalue())
+    blocks = "recomputed" if any(row["recomputed"] for row in seen.rows) else "not recomputed"
+    return f"right; {blocks}, logits {logits}, MLP {mlp}", "; ".join([f"{error:.0e}", *reasons])
 
 
-def child(kind, pipe):
+def child(family, kind, pipe):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    pipe.send(judge(kind, pipe.send))
+    pipe.send(judge(family, kind, pipe.send))
 
 
-def outcome_of(kind):
+def outcome_of(family, kind):
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=child, args=(kind, theirs))
+    process = multiprocessing.get_context("fork").Process(target=child, args=(family, kind, theirs))
     process.start()
     process.join(SECONDS)
     process.kill()
@@ -136,22 +184,25 @@ def outcome_of(kind):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles_sweep", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit_sweep", description=__doc__)
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", help="by default, all")
-    kinds = parser.parse_args().kinds or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    if unknown := set(kinds) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        parser.error(f"not a causal model of transformers: {', '.join(sorted(unknown))}")
+    parser.add_argument("--family", choices=[*FAMILIES, "diffusers"], default="causal")
+    options = parser.parse_args()
+    known = DIFFUSERS if options.family == "diffusers" else FAMILIES[options.family][1]
+    kinds = options.kinds or list(known)
+    if unknown := set(kinds) - set(known):
+        parser.error(f"not in the family {options.family}: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     # Each child then starts with the slow imports done.
-    _ = transformers.LlamaForCausalLM, transformers.AutoModelForCausalLM, safecheckpoint.apply
+    _ = transformers.LlamaForCausalLM, transformers.AutoModelForCausalLM, safecheckpoint.fit
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")
     counts = collections.Counter()
     for kind in kinds:
-        verdict, detail = outcome_of(kind)
+        verdict, detail = outcome_of(options.family, kind)
         counts[verdict] += 1
-        print(f"{kind:28}{verdict:44}{detail}", flush=True)
+        print(f"{kind:28}{verdict:58}{detail}", flush=True)
     print(*(f"{count} {verdict}" for verdict, count in counts.most_common()), sep="\n")
     return 1 if counts.keys() & {FAILED, WRONG} else 0
 
