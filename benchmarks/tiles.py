@@ -1,8 +1,12 @@
 """A language model's step with its wide tensors in tiles, against the library's own switch."""
 
+import contextlib
 import copy
 import functools
+import io
+import os
 import statistics
+from unittest import mock
 
 import torch
 from torch import nn
@@ -10,8 +14,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import safecheckpoint
-from safecheckpoint._apply.forward import MlpForward
-from safecheckpoint._tiles import find_mlp_layers
 
 from .measure import interleaved_times, median_ratio, tensor_memory
 
@@ -70,12 +72,15 @@ JOBS = [  # a model, the shape of the batch, a loss, and the other way to try
 ]
 
 
-def in_tiles(model):
-    """As under ``--fit``, but without its setting for ``malloc``, which would reach every way."""
-    for name in safecheckpoint.apply(model, head=True).names:
-        for layer in find_mlp_layers(model.get_submodule(name)):
-            MlpForward.install(layer)
-    return model
+@contextlib.contextmanager
+def fitting():
+    """Without the setting for ``malloc``, which would reach every way. ``fit_flag`` has that."""
+    with (
+        mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="as it is"),
+        contextlib.redirect_stderr(io.StringIO()),
+        safecheckpoint.fit(),
+    ):
+        yield
 
 
 def with_switch(model):
@@ -95,11 +100,12 @@ def tiled_by_hand(model):
 
 def steps_of(model, text, loss, other):
     def step(net, loss):
-        loss(net, text).backward()
+        with fitting() if net is fitted else contextlib.nullcontext():
+            loss(net, text).backward()
         net.zero_grad()
 
-    ways = {OURS: (in_tiles(copy.deepcopy(model)), loss)}
-    ways = {SWITCH: (with_switch(model), loss), **ways}
+    fitted = copy.deepcopy(model)
+    ways = {SWITCH: (with_switch(model), loss), OURS: (fitted, loss)}
     if other == BY_HAND:
         ways[other] = tiled_by_hand(copy.deepcopy(model)), loss
     elif other == FUSED and hasattr(functional, "linear_cross_entropy"):

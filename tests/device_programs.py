@@ -1,6 +1,10 @@
 """Checks that run alike on the CPU, on CUDA and on the second device, some in a fresh process."""
 
+import contextlib
+import io
 import itertools
+import weakref
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +13,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 import safecheckpoint
+from safecheckpoint._call import inputs as offloaded
 
 
 def assert_close(program, device):
@@ -61,6 +66,54 @@ def tiles(device, autocast):
     assert (ours - expected).norm() <= (2e-2 if autocast else 1e-4) * expected.norm()
     engines = {row["engine"] for row in report.rows}
     assert engines == {"safecheckpoint", "a loss in tiles", "an MLP in tiles"}, str(report)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(64, 64)
+
+    def forward(self, h, memory, mask, gate):
+        return h + self.mix(h + memory * mask).tanh() * gate.sin()
+
+
+def fit_with_offload(device):
+    """Of four arguments, only the one that is large and is each layer's own goes to the host."""
+
+    class Decoder(nn.ModuleList):
+        def forward(self, h, memory, mask):
+            for block in self:
+                inputs.append(weakref.ref(h))
+                h = block(h, memory, mask, h[:1] * 1)
+            return h.square().mean()
+
+    def gradients():
+        seed()
+        model, x = Decoder(Attending() for _ in range(4)).to(device), leaf(4096, 64)
+        loss = model(x.to(device) * 1, x.to(device).cos(), torch.rand(4096, 64).to(device))
+        alive = sum(each() is not None for each in inputs)
+        loss.backward()
+        return alive, [x.grad, *(each.grad.cpu() for each in model.parameters())]
+
+    inputs, moved, save_on_cpu = [], [], offloaded.save_on_cpu
+
+    def counting(**options):
+        hooks = save_on_cpu(**options)
+        pack = hooks.pack_hook
+        hooks.pack_hook = lambda tensor: (moved.append(packed := pack(tensor)), packed)[1]
+        return hooks
+
+    with (
+        mock.patch.object(offloaded, "save_on_cpu", counting),
+        contextlib.redirect_stderr(io.StringIO()) as said,
+        safecheckpoint.fit(offload=True),
+    ):
+        alive, ours = gradients()
+    torch.testing.assert_close(ours, gradients()[1])
+    # The last block's input is needed first, and stays.
+    assert alive == 0 and [(t.device.type, t.nbytes) for _, t in moved] == [("cpu", 2**20)] * 3
+    assert device != "cuda" or all(tensor.is_pinned() for _, tensor in moved)
+    assert "moved 3.0 MiB of their inputs to the host" in said.getvalue()
 
 
 def llama_layer(device, dtype):

@@ -5,6 +5,7 @@
 Each saves its models' ``state_dict`` in the folder, and how often a first layer of a block ran.
 """
 
+import array
 import copy
 import io
 import sys
@@ -19,7 +20,7 @@ from torch.nn import functional
 
 WORDS, WIDTH, STEPS = 50, 16, 3
 LENGTH = 48  # With fewer tokens, deferring the logits would not lower the peak.
-runs = [0]
+runs = array.array("q", [0])  # A list would not show a recompute, whose writes are undone.
 
 
 class Norm(nn.Module):

@@ -1,13 +1,19 @@
 """Run the programs of ``fitted_programs.py`` with ``--fit`` and without, and compare."""
 
 import json
+import re
 
 import torch
 from helpers import ROOT, python
 
 PROGRAMS = ROOT / "tests" / "fitted_programs.py"
 RUN = ("-m", "safecheckpoint", "run")
-LINE = "safecheckpoint: in {}, --fit checkpoints 2 {} and defers the logits of {}."
+
+
+def count_notices(said, model, block, head):
+    """Of those that say that two blocks were checkpointed, and the logits were in tiles."""
+    opening = f"in the first step of {model}, --fit\\n  - checkpointed 2 {block}, .*\\n"
+    return len(re.findall(f"{opening}(?:  - .*\\n)*  - computed the logits of {head} in", said))
 
 
 def compare(folder, names, launcher=(), checkpointed=()):

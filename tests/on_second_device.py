@@ -351,6 +351,10 @@ def tiles():
         device_programs.tiles(NAME, autocast=False)
 
 
+def fit_with_offload():
+    device_programs.fit_with_offload(NAME)
+
+
 def llama():
     device_programs.llama(NAME, autocast=False)
 
@@ -460,7 +464,8 @@ GROUPS = {
                rounding_is_silent_unless_determinism_is_asked_for, weight_written_behind_a_flag,
                buffer_written_through_data_by_the_forward_alone,
                buffers_are_copied_together, side_stream, covered_function],
-    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills, audit, tiles],
+    "second pass": [count_in_the_second_pass, slab_that_each_layer_refills, audit, tiles,
+                    fit_with_offload],
     "llama": [llama_launches, llama],
 }  # fmt: skip
 

@@ -180,6 +180,11 @@ def test_tiles(device, autocast):
     device_programs.tiles(device, autocast)
 
 
+@cuda
+def test_fit_with_offload():
+    device_programs.fit_with_offload("cuda")
+
+
 @on_each_device
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_deferred_head_and_the_table_of_memory(device, autocast):

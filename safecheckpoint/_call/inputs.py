@@ -9,7 +9,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Container, Iterable
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import save_on_cpu
 
@@ -18,6 +17,7 @@ from .._base.tensors import is_dense, readable
 from .._torch.tensors import is_parameter, version_of
 
 FEWEST_OFFLOADED_BYTES = 2**20  # Below that, the transfers cost more than the memory is worth.
+_CAN_PIN = ("cuda", "xpu")  # Another backend may have no allocator for pinned memory.
 
 _inputs: Latest[Input] = Latest()  # by the id of the original
 _waiting: list[weakref.ref[Input]] = []  # those of the last call that may be offloaded
@@ -27,8 +27,8 @@ class Input:
     def __init__(self, tensor: Tensor, needs_copy: bool) -> None:
         self.original, self.version = weakref.ref(tensor), version_of(tensor)
         self.is_shared = self._is_copy = False
-        self._layout = tensor.shape, tensor.stride()
-        self._memory: Tensor | None = _span_of(tensor)  # None once it is on the host
+        self._layout = None if tensor.is_contiguous() else (tensor.shape, tensor.stride())
+        self._memory: Tensor | None = _memory_of(tensor)  # None once it is on the host
         if needs_copy:
             self.make_copy()
 
@@ -39,13 +39,14 @@ class Input:
     def fetch(self) -> Tensor:
         """It has the original's strides, as other strides may select other kernels."""
         memory = self._unpack(self._packed) if self._memory is None else self._memory
-        return memory.as_strided(*self._layout)
+        return memory if self._layout is None else memory.as_strided(*self._layout)
 
     def offload(self) -> int:
         """Returns its size."""
         if (memory := self._memory) is None:
             return 0
-        hooks = save_on_cpu(pin_memory=True, device_type=memory.device.type)
+        kind = memory.device.type
+        hooks = save_on_cpu(pin_memory=kind in _CAN_PIN, device_type=kind)
         self._unpack, self._packed = hooks.unpack_hook, hooks.pack_hook(memory)
         self._memory = None
         return memory.nbytes
@@ -96,17 +97,18 @@ def _input_for(tensor: Tensor, needs_copy: bool) -> Input:
 
 def _can_copy(tensor: Tensor) -> bool:
     """Not a thin slice, such as one step of a sequence, which spans nearly all of that."""
-    is_ordinary = is_dense(tensor) and not is_parameter(tensor) and readable(tensor) is not None
+    is_ordinary = readable(tensor) is tensor and not is_parameter(tensor)
     if not is_ordinary or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
         return False
-    return tensor.is_contiguous() or _length_of_span(tensor) <= 2 * tensor.numel()
+    return tensor.is_contiguous() or (is_dense(tensor) and _span(tensor) <= 2 * tensor.numel())
 
 
-def _length_of_span(tensor: Tensor) -> int:
+def _span(tensor: Tensor) -> int:
+    """The number of places from its first element to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
-def _span_of(tensor: Tensor) -> Tensor:
-    """All the memory from its first element to its last."""
-    return torch.as_strided(tensor.detach(), (_length_of_span(tensor),), (1,))
+def _memory_of(tensor: Tensor) -> Tensor:
+    data = tensor.detach()
+    return data if data.is_contiguous() else data.as_strided((_span(data),), (1,))

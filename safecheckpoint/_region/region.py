@@ -42,6 +42,7 @@ from .._saved import cost, policy
 from .._saved.slot import Slot, describe, release
 from .._saved.survey import attach_rebuilds
 from .._state import is_recomputing
+from .._state.tensors import size_of
 from .._torch.compiler import never_compiled
 from .._torch.devices import StreamLog
 from .._torch.distributed import is_distributed
@@ -265,7 +266,7 @@ class Region:
                 has_views_of_weights |= slot.is_parameter
         if has_views_of_weights and not call.one_pass.has_moved_weights:
             call.one_pass.hold_weights(call.stored.record)
-        call.copy_inputs(saved, sum(each.nbytes for each in outputs if is_dense(each)))
+        call.copy_inputs(saved, sum(map(size_of, outputs)))
 
     def _give_up(self, obstacle: Obstacle, slots: list[Slot]) -> None:
         options, one_pass = self._call.options, self._call.one_pass

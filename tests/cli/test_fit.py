@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from fitting import LINE, RUN, compare
+from fitting import RUN, compare, count_notices
 from helpers import free_port, python
 
 # The logits take 49 MiB, and each block's activations 4.
@@ -34,16 +34,18 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_loops_that_are_written_by_hand(tmp_path):
     names = ["by_hand", "never_calls_the_model", "checkpoints_itself", "gan"]
     said, engines = compare(tmp_path, names, checkpointed=["checkpoints_itself"])
-    assert said.count(LINE.format("Language", "Block", "head")) == 1
-    assert "in ModuleList, --fit checkpoints 2 Block" in said
-    assert "in Sequential, --fit finds no repeated blocks to checkpoint and finds no logits" in said
+    assert count_notices(said, "Language", "Block", "head") == 1
+    assert "of ModuleList, --fit\n  - checkpointed 2 Block" in said
+    assert (
+        "found no repeated blocks to checkpoint" in said and "2 Block to the program's own" in said
+    )
     assert "a loss in tiles" in engines
 
 
 @pytest.mark.slow
 def test_a_compiled_model(tmp_path):
     said, engines = compare(tmp_path, ["compiled"])
-    assert "--fit checkpoints 2 Block" in said and "the compiler" in engines
+    assert "gave 2 Block to torch.compile" in said and "the compiler" in engines
 
 
 @pytest.mark.slow
@@ -52,14 +54,14 @@ def test_two_ranks(tmp_path):
     names += ["fsdp2"] * hasattr(torch.cpu.Stream, "record_event")  # Else it needs a GPU.
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
     said, engines = compare(tmp_path, names, launcher)
-    assert said.count(LINE.format("DistributedDataParallel", "Block", "module.head")) == 2
-    assert "finds no" not in said and "found no" not in said and "a loss in tiles" in engines
+    assert count_notices(said, "DistributedDataParallel", "Block", "module.head") == 2
+    assert "found no" not in said and "a loss in tiles" in engines
 
 
 def test_it_names_the_operator_that_needed_all_the_logits(write):
     source = LARGE.replace("model(tokens)", "model(tokens).cumsum(0)")
     said = python(*RUN, "--fit", write("train.py", source, "main(steps=1)")).stderr
-    assert re.search(r"could not always defer the logits: cumsum needed it, at .*train.py:", said)
+    assert re.search(r"held the logits of 5 whole: cumsum needed it, at .*train.py:", said)
 
 
 def test_it_says_why_it_found_nothing():

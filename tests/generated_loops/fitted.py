@@ -165,6 +165,7 @@ def train(spec, extras):
     states = [block.state for block in users] if state is None else [holder.state]
     values = [kind.observe(value) for value in states]
     values = [np.frombuffer(v, "float32").copy() if type(v) is bytes else v for v in values]
+    values = [torch.tensor(v, dtype=torch.float64) if type(v) is tuple else v for v in values]
     draws = [torch.rand(2), np.random.rand()]
     return observed, model.state_dict(), [v for v in values if v is not None], draws
 
