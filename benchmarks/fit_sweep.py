@@ -75,7 +75,7 @@ DIFFUSERS = {
 
 def shrunk(config, spared, family):
     """The arguments for a small form of ``config``, but for the sizes in ``spared``."""
-    changes = {}
+    changes = {"decoder_start_token_id": 0} if family == "seq2seq" else {}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = {"model_type": value.model_type, **shrunk(value, spared, family)}

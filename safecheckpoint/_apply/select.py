@@ -153,7 +153,7 @@ def _default_tests(model: nn.Module) -> Iterator[_Test]:
             if isinstance(parent, parents)
             for child in _children_with_repeats(parent)
         ]
-        yield _among_repeated([member for member in members if is_block(member)])
+        yield _among_repeated([member for member in members if is_block(member)], model)
 
 
 def _children_with_repeats(parent: nn.Module) -> Iterable[nn.Module]:
@@ -162,22 +162,29 @@ def _children_with_repeats(parent: nn.Module) -> Iterable[nn.Module]:
     return map(unwrapped, members)
 
 
-def _among_repeated(blocks: list[nn.Module]) -> _Test:
+def _among_repeated(blocks: list[nn.Module], model: nn.Module) -> _Test:
     counts = Counter(map(_kind, blocks))
     repeated = {id(block) for block in blocks if counts[_kind(block)] > 1}
+    # A hybrid stack may have a single attention layer among many of another kind.
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList) and _has_repeats(stack):
+            repeated.update(map(id, filter(is_block, _children_with_repeats(stack))))
 
     def is_stage(module: nn.Module) -> bool:
         """One of a ResNet or a UNet, which only holds blocks. Those make better regions."""
         weighted = [unwrapped(child) for child in module.children() if _has_parameters(child)]
         if _forward_of(module) is not nn.Sequential.forward:
-            if not all(isinstance(child, nn.ModuleList) for child in weighted):
-                return False
-            members = [unwrapped(member) for child in weighted for member in child.children()]
-            # A UNet's stage may end in a list with its one layer that changes the resolution.
-            return bool(members) and all(map(is_block, members))
+            # A stage has several lists of repeated blocks. A T5 layer has one list of its parts.
+            lists = [child for child in weighted if isinstance(child, nn.ModuleList)]
+            return len(lists) == len(weighted) and sum(map(_has_repeats, lists)) > 1
         return bool(weighted) and all(id(child) in repeated for child in weighted)
 
     return lambda _name, module: id(module) in repeated and not is_stage(module)
+
+
+def _has_repeats(container: nn.Module) -> bool:
+    kinds = [_kind(member) for member in _children_with_repeats(container) if is_block(member)]
+    return len(set(kinds)) < len(kinds)
 
 
 def is_block(module: nn.Module) -> bool:

@@ -32,7 +32,7 @@ from .._torch.modes import unobserved
 from . import inputs, obstacles, uncopied
 from .arguments import Arguments
 from .hidden_writes import HiddenWrites
-from .one_pass import OnePass, thread_state
+from .one_pass import OnePass
 from .surroundings import Surroundings
 from .writes import NO_WRITES, Writes, is_large, is_move, programs_own, replaced_tensors
 
@@ -82,7 +82,7 @@ class Call:
         with unobserved():
             self.arguments, values = Arguments.of(function, args, kwargs)
             record = self._record(values)
-            if one_pass is not None and (state := thread_state(record)):
+            if one_pass is not None and (state := one_pass.indirect_state(record)):
                 record.add([(state, Role.ARGUMENT)])
                 values = *values, state
             self.stored = Stored(record, values)

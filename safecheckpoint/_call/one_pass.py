@@ -6,6 +6,7 @@ as the block has returned. Plain autograd does not mind, so the recompute must n
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,13 +20,17 @@ from .._base.objects import is_a
 from .._base.tensors import is_dense, version_counter_of
 from .._state import MISSING, Change, Record
 from .._state.change import VALUES, Changes
+from .._state.kinds import Form, kind_of
 from .._state.names import Names
+from .._state.variables import CACHED_FUNCTION
 from .._torch.modes import unobserved
 from .._torch.tensors import is_parameter, version_of
 
 T = TypeVar("T")
-# The value of each context variable, and the attributes of each thread-local object.
-ThreadState = dict[object, object]
+# The value of each context variable, the attributes of each thread-local object, and the results of
+# each cached function.
+IndirectState = dict[object, object]
+_MUTABLE = Form.TENSOR, Form.MODULE, Form.CONTAINER, Form.OBJECT, Form.ARRAY
 
 
 class OnePass:
@@ -44,8 +49,15 @@ class OnePass:
         self.offloads, self.skips_hook = offloads, skips_hook
         self._aliases: list[tuple[int, Tensor]] = []  # a weight's id, and a counter of ``.data``
         self._assigned: dict[int, tuple[Tensor, int]] = {}  # the weights, with their first address
+        self._cached: dict[object, list[int]] = {}  # the ids of each cached function's results
 
     # ------------------------------------------------------------ while the forward runs
+
+    def indirect_state(self, record: Record) -> IndirectState:
+        """Call this just before the forward."""
+        state = _indirect_state(record)
+        self._cached = {f: list(map(id, v)) for f, v in state.items() if type(f) is CACHED_FUNCTION}  # type: ignore[call-overload]
+        return state
 
     def note_alias(self, weight: Tensor, data: Tensor) -> None:
         """``weight.data`` has a version counter of its own, which alone shows a write to it."""
@@ -67,7 +79,8 @@ class OnePass:
         assigned = self._assigned.values()
         self.swaps_weights = any(weight.data_ptr() == address for weight, address in assigned)
         self.swaps_weights &= not self.has_moved_weights
-        self._aliases, self._assigned, found = [], {}, {}
+        self._aliases, self._assigned = [], {}
+        found: Changes = {}
         for tensors in (part.tensors for part in record.parts if written):
             for n, key in enumerate(tensors.ids):
                 if key in written and not (values := tensors.values(n)).has_copy:
@@ -83,6 +96,15 @@ class OnePass:
                     f"it may take an item from {name}, which cannot be put back",
                     "take the item outside the block, and pass it in",
                 )
+            for function in part.reach.indirect:
+                known = (
+                    self._cached.get(function, ()) if type(function) is CACHED_FUNCTION else None
+                )
+                if known is not None and set(map(id, _cached_results(function))).difference(known):
+                    return Obstacle(
+                        "it filled the cache of a function, which a recompute would find filled",
+                        "do nothing: calls that only read that cache are checkpointed",
+                    )
         return self.obstacle
 
     def hold_weights(self, record: Record) -> None:
@@ -108,20 +130,39 @@ class OnePass:
             yield
 
 
-def thread_state(record: Record) -> ThreadState:
-    """A device's thread runs the recompute, and has other values of these."""
-    return {
-        each: each.get(MISSING) if isinstance(each, ContextVar) else each.__dict__
-        for part in record.parts
-        for each in part.reach.per_thread
-    }
+def _indirect_state(record: Record) -> IndirectState:
+    state: IndirectState = {}
+    for holder in (each for part in record.parts for each in part.reach.indirect):
+        if isinstance(holder, ContextVar):
+            value = holder.get(MISSING)
+        elif isinstance(holder, threading.local):
+            value = holder.__dict__
+        else:
+            value = _cached_results(holder) or MISSING
+        if value is not MISSING:
+            state[holder] = value
+    return state
+
+
+def _cached_results(function: object) -> list[object]:
+    """Those of a ``functools.cache`` that can change, such as a collector or a table."""
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    *_, cache = (each for each in held if type(each) is dict)
+    results = [*(each for each in held if each is not cache), *cache.values()]
+    return [
+        each
+        for each in results
+        if kind_of(type(each)).form in _MUTABLE
+        and type(each) is not tuple
+        and type(each) is not object
+    ]
 
 
 def run_with(state: Mapping[object, object], function: Callable[[], T]) -> T:
-    """Call this in a context that is then thrown away."""
+    """A device's thread has other values. Call this in a context that is then thrown away."""
     with ExitStack() as undo:
         for holder, value in state.items():
-            if isinstance(holder, ContextVar) and value is not MISSING:
+            if isinstance(holder, ContextVar):
                 holder.set(value)
             elif is_a(holder, threading.local) and (attributes := holder.__dict__) is not value:
                 undo.callback(attributes.update, attributes.copy())

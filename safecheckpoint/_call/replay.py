@@ -25,7 +25,7 @@ from .._torch.modes import unobserved
 from .._torch.modules import forward_hooks
 from .call import Call
 from .hidden_writes import as_changes
-from .one_pass import ThreadState, run_with
+from .one_pass import IndirectState, run_with
 from .plan import USUAL, make_plan
 from .surroundings import Today
 from .uncopied import Loads
@@ -143,7 +143,7 @@ class Replay:
                 self._start = Record(self._today.depth, self._today.now().parts)
         context = context_with(self._variables if plan.way else None)
         for state in self.arguments[len(self.call.arguments.ids) :]:
-            function = functools.partial(run_with, cast(ThreadState, state), function)
+            function = functools.partial(run_with, cast(IndirectState, state), function)
         if not (self.call.has_members and plan.left):
             return context.run(function)
         with listening(self._today.listener(self._follow)):  # Other data may call other modules.

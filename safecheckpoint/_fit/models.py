@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .._apply.forward import Forward
 from .._apply.select import CONTAINERS, is_block, select, weights_of
@@ -126,7 +127,9 @@ def _fit(model: nn.Module) -> None:
     if (blocks or account.head) and all(each.is_cpu for each in model.parameters()):
         return_freed_blocks()
     # A lone layer, such as an embedding that the program calls itself, is not worth a notice.
-    if blocks or account.head is not None or list(model.children()):
+    # Nor is a parametrization, which torch calls as it registers it.
+    has_layers = any(True for _ in model.children()) and not isinstance(model, ParametrizationList)
+    if blocks or account.head is not None or has_layers:
         _choice_for(model).account = account
         account.begin_training()
 

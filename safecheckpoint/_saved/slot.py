@@ -120,6 +120,7 @@ class Slot(Saved):
 
     def hand_back_itself(self) -> None:
         """For a weight. Autograd would hold it, and see any memory that it is given later."""
+        assert self.tensor is not None
         self.stand_in = functools.partial(_instead, self.tensor)
 
     def keep(self) -> None:

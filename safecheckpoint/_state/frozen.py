@@ -249,9 +249,10 @@ def _builder_of(value: Any) -> _Build | None:
 
 
 def _is_all_visible(value: object) -> bool:
-    """Whether items and attributes are all that it has. A class in C may have hidden fields."""
+    """Whether items and attributes are all that it has. A class in C may have hidden fields,
+    and a sentinel has nothing but its identity."""
     kind = type(value)
-    if hasattr(kind, "__del__") or is_a(value, (nn.Module, Tensor, type)):
+    if kind is object or hasattr(kind, "__del__") or is_a(value, (nn.Module, Tensor, type)):
         return False
     return all(
         base in _PLAIN_BASES or base.__flags__ & (_IS_ON_HEAP | _IS_IMMUTABLE) == _IS_ON_HEAP

@@ -20,7 +20,9 @@ class Reach(NamedTuple):
     members: list[nn.Module]  # of long lists, of which only the own attributes are recorded
     generators: list[object]  # of random numbers
     oversized: list[object]  # the containers that are too long to record
-    per_thread: list[object]  # the context variables and thread-local objects, in a wide walk
+    # In a wide walk: context variables, thread-local objects and cached functions. What they hold
+    # is in no table, and is looked up for each call.
+    indirect: list[object]
 
 
 class Notes(NamedTuple):
@@ -41,3 +43,4 @@ class Notes(NamedTuple):
     has_lazy_tensors: bool
     has_recurrent_layers: bool
     iterator: int | None = None  # one that its code may advance, if a wide walk has met any
+    may_write: bool = False  # whether that walk has met code of the user's that names an output

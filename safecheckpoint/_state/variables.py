@@ -11,6 +11,7 @@ import dis
 import functools
 import gc
 import sys
+import sysconfig
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -26,6 +27,12 @@ from .tables import note_class
 Owner = FunctionType | ModuleType | type
 
 _MOST_CALLS = 5  # one inside another, that are followed
+_OUTPUTS = frozenset(
+    {"print", "write", "writelines", "writerow", "write_text", "put", "put_nowait", "info", "debug",
+     "add_scalar", "add_histogram"}
+)  # fmt: skip
+_INSTALLED = sysconfig.get_path("purelib")
+CACHED_FUNCTION = type(functools.cache(len))
 _IMPLIED = ("__call__", "__enter__", "__exit__", "__iadd__", "__setitem__")
 
 
@@ -35,6 +42,7 @@ class Variables(NamedTuple):
     owners: list[tuple[weakref.ref[Owner], tuple[str, ...]]]  # each with the names of its data
     closures: list[weakref.ref[FunctionType]]  # the functions that have state of their own
     mentioned: frozenset[str]  # every name in that code
+    may_write: bool  # whether the user's own code among it names a way to print, log or write
 
 
 _of_code: weakref.WeakKeyDictionary[CodeType, tuple[int, Variables]] = weakref.WeakKeyDictionary()
@@ -108,6 +116,7 @@ class _Search:
             [(weakref.ref(owner), tuple(names)) for owner, names in self._data.items()],
             [weakref.ref(function) for function in functions if _has_state(function)],
             frozenset(self._mentioned),
+            any(_may_write(each.__code__) for each, _, _ in self._functions),
         )
 
     def _read(self, function: FunctionType, cls: type | None, depth: int) -> None:
@@ -136,6 +145,9 @@ class _Search:
                 self.add_attributes(value, names, depth)
         elif is_a(value, type):
             self.add_attributes(value, names, depth)
+        elif type(value) is CACHED_FUNCTION:
+            self._add_value(value.__wrapped__, cls, names, depth)
+            return True
         elif type(value) is MethodType:
             self._add_value(value.__func__, type(value.__self__), names, depth)
             return True
@@ -168,6 +180,14 @@ def _enclosed_by(function: FunctionType) -> list[object]:
     return [value for value in held if is_a(value, (type, ModuleType))]
 
 
+def _may_write(code: CodeType) -> bool:
+    """A library's layers name such things in branches that training never takes."""
+    return not (code.co_filename.startswith(_INSTALLED) or _OUTPUTS.isdisjoint(all_names(code)))
+
+
 def _has_state(function: FunctionType) -> bool:
     has_defaults = any(type(value) not in ATOMS for value in function.__defaults__ or ())
-    return has_defaults or bool(set(function.__code__.co_freevars) - {"__class__"})
+    has_attributes = not all(name.startswith("__") for name in vars(function))
+    return (
+        has_defaults or has_attributes or bool(set(function.__code__.co_freevars) - {"__class__"})
+    )

@@ -7,23 +7,45 @@ any code in reach names. What is in a closure or a global counts as the call's o
 
 from __future__ import annotations
 
+import contextlib
 import io
 import threading
+import weakref
 from collections.abc import Container, Iterable, Iterator
 from contextvars import ContextVar
 from itertools import filterfalse
 from types import FunctionType
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._base.objects import is_a
-from .._torch.modules import call_hook_tables, global_hook_tables, module_tables
-from . import limits, variables
+from .._base.objects import dereference, is_a
+from .._base.parts import length_of, parts
+from .._torch.modules import (
+    MODULE_INTERNALS,
+    call_hook_tables,
+    global_hook_tables,
+    module_tables,
+    parametrizations_cache,
+)
+from . import exempt, limits, variables
 from .calls import LISTENER_KEY
 from .change import OWNED
-from .kinds import Form, has_own_globals, kind_of
+from .kinds import ATOMS, Form, has_own_globals, kind_of
 from .reach import Notes
-from .walk import Depth, Found, Walk
+from .walk import Depth, Found, Walk, parts_of
+
+_ROOM_OF_A_NAME = 2  # containers, one inside another, below an attribute that the code names
+_WEAK = (weakref.ref, weakref.WeakKeyDictionary, weakref.WeakValueDictionary, *weakref.ProxyTypes)
+
+
+def _held_weakly(holder: Any) -> object:
+    """As a block may hold its model or its trainer."""
+    if is_a(holder, weakref.ProxyTypes):
+        with contextlib.suppress(ReferenceError, AttributeError):
+            return holder.__sizeof__.__self__
+        return None
+    return dereference(holder) if is_a(holder, weakref.ref) else holder.data
 
 
 def walk_for(depth: Depth, stops_at_roots: bool, members: Container[int] = ()) -> Walk:
@@ -42,6 +64,7 @@ class WideWalk(Walk):
         self._followed: set[int] = set()
         self._module_links: list[tuple[int, int]] = []
         self._iterators: list[object] = []
+        self._may_write = False
         position = modules = 0
         super().run(start)
         while position < len(self._queue):
@@ -53,6 +76,7 @@ class WideWalk(Walk):
                 if id(value) not in self._followed and (room > 0 or is_a(value, nn.Module)):
                     self._followed.add(id(value))
                     self._follow(value, room)
+            self._add_mentioned_methods()
             self._add_mentioned_attributes()
             super().run(())
         return self
@@ -63,6 +87,7 @@ class WideWalk(Walk):
         return notes._replace(
             links=[*notes.links, *self._module_links],
             iterator=None if iterator is None else id(iterator),
+            may_write=self._may_write,
         )
 
     def _add_hooks(self, module: nn.Module) -> None:
@@ -73,6 +98,8 @@ class WideWalk(Walk):
         for table in call_hook_tables(module):
             self._module_links.append((id(table), id(attributes)))
             self._add_hook_table(table)
+        if (cache := parametrizations_cache(module)) is not None:
+            self._add_namespace(cache[0], vars(cache[0]), cache[1], limits.ROOM_INSIDE)
         if module is self.reach.modules[0]:
             for table in global_hook_tables():
                 self._ignored[id(table)] = (LISTENER_KEY,)
@@ -90,15 +117,37 @@ class WideWalk(Walk):
             assert isinstance(value, FunctionType)
             if has_own_globals(value):
                 self._add_variables(variables.behind_function(value), room)
+                self._push([vars(value) or None], id(value), OWNED, room)
         elif form is Form.MODULE or form is Form.OBJECT:
             if not self._stops_at_roots:
                 self._classes.setdefault(type(value), set())
-        elif is_a(value, (ContextVar, threading.local)):
-            self.reach.per_thread.append(value)
+        elif is_a(value, (ContextVar, threading.local, variables.CACHED_FUNCTION)):
+            self.reach.indirect.append(value)
+        elif is_a(value, _WEAK):
+            self._push([_held_weakly(value)], id(value), OWNED, room)
         elif is_a(value, Iterator) and not is_a(value, io.IOBase):
             self._iterators.append(value)
 
     def _add_mentioned_attributes(self) -> None:
+        """``self.trainer.state.meters`` is followed to any depth, as the code names each step."""
+        for owner in self.reach.owners:
+            if not (is_a(owner, Tensor) or id(owner) in exempt.attributes):
+                attributes: Any = parts_of(owner)[0]
+                for name in sorted(self._mentioned.intersection(attributes) - MODULE_INTERNALS):
+                    self._give_room(attributes[name], id(attributes), _ROOM_OF_A_NAME)
+
+    def _give_room(self, value: object, holder: int, room: int) -> None:
+        """Look into a value, or into its items, if the walk has come to it with no room left."""
+        if type(value) in ATOMS or is_a(value, Tensor) or id(value) in exempt.whole:
+            return
+        if id(value) not in self._followed:
+            self._seen.discard(id(value))
+            self._push([value], holder, OWNED, limits.ROOM_INSIDE)
+        elif room and is_a(value, (dict, list, tuple)) and length_of(value) <= limits.MAX_OPENED:
+            for _, item in parts(value):
+                self._give_room(item, id(value), room - 1)
+
+    def _add_mentioned_methods(self) -> None:
         """``self.router.route(x)`` calls a method that no code of the router's own class names."""
         count = 0
         while count < len(self._mentioned):
@@ -112,6 +161,7 @@ class WideWalk(Walk):
 
     def _add_variables(self, found: variables.Variables, room: int) -> None:
         self._mentioned |= found.mentioned
+        self._may_write |= found.may_write
         room = min(room, limits.ROOM_INSIDE)
         for reference, names in found.owners:
             if (owner := reference()) is not None:

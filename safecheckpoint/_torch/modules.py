@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -40,6 +41,12 @@ def global_hook_tables() -> list[dict[int, Any]]:
     """The same for the hooks on all modules."""
     variables = vars(nn.modules.module)
     return [variables[f"_global{name}"] for name in _CALL_HOOKS if f"_global{name}" in variables]
+
+
+def parametrizations_cache(module: nn.Module) -> tuple[ModuleType, tuple[str, ...]] | None:
+    """The globals in which ``parametrize.cached()`` keeps this module's weights, if it has any."""
+    is_parametrized = "parametrizations" in children_of(module)
+    return (nn.utils.parametrize, ("_cache", "_cache_enabled")) if is_parametrized else None
 
 
 def has_cleanup_hooks(modules: Iterable[nn.Module]) -> bool:

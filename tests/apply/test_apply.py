@@ -240,3 +240,24 @@ def test_a_slice_an_iterator_and_a_union(where):
     """A slice of a Sequential matched nothing, and the other two were refused."""
     net = nn.Sequential(Block(), Block(), mlp())
     assert apply(net, where(net)).names == ["0", "1"]
+
+
+def test_a_single_layer_of_another_kind_in_a_stack_is_a_block():
+    class Other(nn.Sequential):
+        pass
+
+    model = nn.ModuleList([mlp(), Other(*mlp()), mlp()])
+    assert apply(model).names == ["0", "1", "2"]
+
+
+def test_a_stage_with_several_lists_of_blocks_gives_way_to_them():
+    class Stage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (nn.ModuleList([mlp(), mlp()]) for _ in range(2))
+
+        def forward(self, x):
+            return self.second[0](self.first[0](x))
+
+    names = apply(nn.ModuleList([Stage(), Stage()])).names
+    assert len(names) == 8 and names[0] == "0.first.0"

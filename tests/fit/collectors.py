@@ -1,5 +1,7 @@
 """Another file's ways to collect the blocks' auxiliary losses, as mixtures of experts have them."""
 
+import functools
+
 LOSSES = []
 _by_name = {}
 count = 0
@@ -15,6 +17,11 @@ def take():
 
 def _tracker():
     return _by_name
+
+
+@functools.lru_cache(maxsize=1)
+def manager():
+    return Singleton()
 
 
 class Singleton:

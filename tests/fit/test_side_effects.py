@@ -3,11 +3,14 @@
 import collections
 import contextvars
 import functools
+import io
 import itertools
 import logging
 import queue
 import random
 import threading
+import types
+import weakref
 
 import pytest
 import torch
@@ -193,6 +196,66 @@ def test_a_long_log(length):
     assert_recomputed(program)
 
 
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@pytest.mark.parametrize("way", ["reference", "proxy", "weak dict", "deep", "function"])
+def test_state_that_is_far_away(way):
+    def program():
+        def function():
+            pass
+
+        function.log = log = []
+        trainer = Holder(log=log)
+        deep = Holder(state=Holder(metrics=Holder(meters={"a": types.SimpleNamespace(log=log)})))
+        reference, proxy = weakref.ref(trainer), weakref.proxy(trainer)
+        by_block = weakref.WeakKeyDictionary({trainer: log})
+
+        class Far(Block):
+            def forward(self, x):
+                self.find_log().append(1)
+                return super().forward(x)
+
+        Far.find_log = {
+            "reference": lambda _: reference().log,
+            "proxy": lambda _: proxy.log,
+            "weak dict": lambda _: [*by_block.values()][0],  # noqa: RUF015
+            "deep": lambda _: deep.state.metrics.meters["a"].log,
+            "function": lambda _: function.log,
+        }[way]
+        return train(Model(Far)), log
+
+    assert_recomputed(program)
+
+
+def test_a_collector_that_a_cached_function_makes():
+    class Collecting(Block):
+        def forward(self, x):
+            collectors.manager().losses.append(x.norm().item())
+            return super().forward(x)
+
+    def program():
+        collectors.manager.cache_clear()
+        return train(Model(Collecting)), collectors.manager().losses
+
+    assert compare(program).recomputes == 5
+
+
+def test_two_forwards_on_cached_parametrizations():
+    def block():
+        nn.utils.parametrizations.weight_norm((made := Block()).up)
+        return made
+
+    def loss(model):
+        with nn.utils.parametrize.cached():
+            return loss_of(model) + loss_of(model)
+
+    outcome = compare(lambda: train(Model(block), loss))
+    assert outcome.recomputes == 12 and "ParametrizationList" not in outcome.said
+
+
 # ---------------------------------------------------------------- hooks
 
 
@@ -326,6 +389,25 @@ def test_a_block_that_uses_a_queue(kind):
         return train(Model(Reporting)), statistics.qsize()
 
     assert_left_alone(program, "it uses a queue")
+
+
+def test_a_block_that_logs_every_third_step():
+    def program():
+        (logger := logging.Logger("steps")).addHandler(logging.StreamHandler(log := io.StringIO()))
+
+        class Logging(Block):
+            calls = 0
+
+            def forward(self, x):
+                self.calls += 1
+                if self.calls % 3 == 0:
+                    logger.info("step")
+                return super().forward(x)
+
+        return train(Model(Logging)), len(log.getvalue())
+
+    outcome = compare(program)
+    assert outcome.recomputes == 4 and "test_side_effects.py:" in outcome.said
 
 
 def test_a_block_that_takes_from_an_iterator():

@@ -37,6 +37,8 @@ def may_make_cache(module: nn.Module) -> bool:
 class ModelCall:
     """Around a call of a module for which ``may_make_cache`` holds."""
 
+    is_asked: bool
+
     @never_compiled
     def __init__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self._outer = _running.call
