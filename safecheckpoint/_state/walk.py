@@ -98,6 +98,7 @@ class Walk:
         self.reach = Reach(*([] for _ in Reach._fields))
         self._depth, self._stops_at_roots, self._members = depth, stops_at_roots, members
         self._queue: list[Found] = []
+        self._position = 0  # of the first value in it that is still to be looked into
         self._seen: set[object] = set(exempt.whole)
         # The parts of the ``Notes``.
         self._roles: dict[int, Role] = {}
@@ -111,11 +112,10 @@ class Walk:
         self._has_compiled_code = self._has_recurrent_layers = False
 
     def run(self, start: Iterable[Found]) -> Walk:
-        queue, seen = self._queue, self._seen
+        queue, seen, position = self._queue, self._seen, self._position
         queue += start
         # Functions wait until the end, so that what is both owned and named counts as owned.
         functions: list[Found] = []
-        position = 0
         while position < len(queue) or functions:
             if position == len(queue):
                 self._add_function(*functions.pop())
@@ -132,6 +132,7 @@ class Walk:
                 functions += [found] * (room > 0)
             elif kind.form is _MODULE or (room > 0 and position < limits.MAX_VALUES):
                 _VISITS[kind.form](self, found, kind)
+        self._position = position
         return self
 
     def notes(self) -> Notes:
