@@ -35,7 +35,6 @@ class Arguments:
     # The tensors for which the recompute gets a new one, by id.
     substituted: Mapping[int, FrozenTensor]
     packed: Mapping[int, int]  # the addresses of those that went through a pack hook
-    copied: Container[int] = ()  # the ids of those that the caller may overwrite (rule 9)
 
     @classmethod
     def of(
@@ -95,7 +94,7 @@ class Arguments:
         return [tensors[key] for key in packed]
 
     def use_copies(self, copies: Mapping[int, FrozenTensor]) -> None:
-        self.substituted, self.copied = {**self.substituted, **copies}, set(copies)
+        self.substituted = {**self.substituted, **copies}
 
     def seal(self) -> Obstacle | None:
         before, self.versions = self.versions, list(map(version_of, self.inputs))
@@ -117,7 +116,7 @@ class Arguments:
         for key in compress(self.input_ids, map(ne, versions, self.versions)):
             # A pack hook that offloads has made a copy, which is still as it was.
             is_copied = key in self.packed and _address_of(unpacked[key]) != self.packed[key]
-            if not (is_copied or key in self.copied or (key, VALUES) in written):
+            if not is_copied and (key, VALUES) not in written:
                 raise site.error(
                     f"{self.names()[key]} was modified by an inplace operation after the forward, "
                     "so the forward cannot be repeated",

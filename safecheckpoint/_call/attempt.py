@@ -77,7 +77,8 @@ class Attempt:
         try:
             locks.acquire(claim)
             with unobserved():
-                call.arguments.refuse_changes(call.site, call.writes.entries, self.unpacked)
+                if call.one_pass is None:  # Else it has a copy, or the check will tell.
+                    call.arguments.refuse_changes(call.site, call.writes.entries, self.unpacked)
                 replay = self.replay = Replay(call, self.unpacked, tried, way)
                 taken, settings = replay.rewind()
             claim.covers = set(taken).copy

@@ -20,7 +20,7 @@ class Part(enum.Enum):
     REGION_INPUTS = "the regions' inputs"
     KEPT_ACTIVATIONS = "kept activations"
     LARGEST_REGION = "the largest region"
-    LOGITS = "the logits and the loss"
+    LOGITS = "the logits"  # with what the loss makes of them
     KV_CACHE = "a KV cache"
     EVALUATION = "an evaluation"
     PYTHON = "Python and its libraries"

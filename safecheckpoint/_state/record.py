@@ -59,7 +59,7 @@ class Record:
     def _is_call_of_module(self, method: MethodType) -> bool:
         """Whether the module's own part covers this method."""
         if self.depth.is_wide and isinstance(module := method.__self__, nn.Module):
-            return method.__func__ is type(module).forward
+            return method.__func__ is getattr(type(module), "forward", None)
         return method.__func__ is nn.Module.__call__
 
     def _add_own(self, values: list[Found]) -> Sequence[Found]:

@@ -84,8 +84,8 @@ def by_graph(tensors: Iterable[Tensor]) -> tuple[set[int], set[int]]:
 
 
 class Walk:
-    _named = NAMED  # the role of what is in a closure or a global
-    _most_opened_in_a_dict = limits.MAX_OPENED
+    _named: Role = NAMED  # the role of what is in a closure or a global
+    _most_opened_in_a_dict: int = limits.MAX_OPENED
 
     def __init__(self, depth: Depth, stops_at_roots: bool, members: Container[int] = ()) -> None:
         """
@@ -95,7 +95,7 @@ class Walk:
             members: the ids of the modules whose own attributes an earlier walk has found.
         """
         self.roots: list[Found] = []
-        self.reach = Reach(*([] for _ in Reach._fields))
+        self.reach = Reach([], [], [], [], [], [], [], [], [], [])
         self._depth, self._stops_at_roots, self._members = depth, stops_at_roots, members
         self._queue: list[Found] = []
         self._position = 0  # of the first value in it that is still to be looked into

@@ -119,7 +119,7 @@ def parts_and_text(step):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_table_shows_that_real_logits_set_the_peak():
     parts, said = parts_and_text("model(tokens).cumsum(0).sin().cos().square().mean().backward()")
-    assert parts["the logits and the loss"] > 400 > 4 * parts.get("the rest", 0)
+    assert parts["the logits"] > 400 > 4 * parts.get("the rest", 0)
     assert parts["Python and its libraries"] > 100 and "The peak came in the loss." in said
     assert "next: write the loss so that it can run in tiles: cumsum needed it" in said
     assert "cache" not in said
@@ -130,5 +130,5 @@ def test_the_table_shows_that_real_logits_set_the_peak():
 def test_the_table_shows_that_an_evaluation_set_the_peak():
     step = "model(tokens).logsumexp(-1).mean().backward()"
     parts, said = parts_and_text(f"{step}\n    with torch.no_grad(): model(tokens).cumsum(0)")
-    assert parts["an evaluation"] > 150 > parts.get("the logits and the loss", 0)
+    assert parts["an evaluation"] > 150 > parts.get("the logits", 0)
     assert "The peak came in an evaluation" in said and "smaller batch in the evaluation" in said

@@ -30,8 +30,8 @@ _running = _Running()
 
 def may_make_cache(module: nn.Module) -> bool:
     """Not if the ``forward`` is the user's own, which may ask an inner model for its cache."""
-    is_librarys = str(getattr(type(module).forward, "__module__", "")).startswith(_LIBRARY)
-    return _is_instance(module, "PreTrainedModel") and is_librarys
+    forward = type(module).forward if _is_instance(module, "PreTrainedModel") else None
+    return str(getattr(forward, "__module__", "")).startswith(_LIBRARY)
 
 
 class ModelCall:
