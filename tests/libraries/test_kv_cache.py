@@ -48,6 +48,13 @@ def test_a_cache_that_was_not_asked_for_refuses_to_be_read(make):
             read(caches[1])
 
 
+def test_a_layer_that_would_read_its_own_keys_is_refused():
+    model = llama()
+    model.model.layers[1] = model.model.layers[0]
+    with safecheckpoint.fit(), pytest.raises(safecheckpoint.CheckpointError, match="runs twice"):
+        model(IDS)
+
+
 def test_packed_positions_are_treated_as_with_a_cache():
     """With use_cache=False the library would mask the two sequences from each other."""
 

@@ -8,7 +8,7 @@ the library's own checkpoint switch. The empty cache then refuses to be read.
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -18,6 +18,10 @@ from ..._base.tensors import tensors_in
 from ..._torch.compiler import never_compiled
 
 _LIBRARY = "transformers."
+_NOT_FILLED = (
+    "Under --fit, a call with gradients on does without its cache unless it asks for one.\n"
+    "What to do: pass use_cache=True to that call of the model."
+)
 _INNER_CACHES = ("self_attention_cache", "cross_attention_cache")
 
 
@@ -50,6 +54,7 @@ class ModelCall:
             self.is_asked = has_flag or has_past or bool(_caches_in(args, kwargs))
         self.withheld: dict[int, Any] = {}  # the caches, by id
         self.given: dict[int, Any] = {}
+        self.visits: set[Hashable] = set()  # the blocks' calls that have done without one
 
     @never_compiled
     def __enter__(self) -> ModelCall:
@@ -87,6 +92,14 @@ def without_unasked(
     if call.is_asked or call.given or not can_do_without:
         call.given |= {key: cache for key, cache in caches.items() if key not in call.withheld}
         return args, kwargs
+    # A layer that runs twice would read its own keys, unless a number tells it another place.
+    visit = id(block), *(each for each in (*args, *kwargs.values()) if type(each) is int)
+    if visit in call.visits:
+        raise CheckpointError(
+            f"A {type(block).__name__} runs twice on one KV cache, and so reads it. {_NOT_FILLED} "
+            "If its second run is not meant to see the keys of its first, pass use_cache=False."
+        )
+    call.visits.add(visit)
     call.withheld |= caches
     return (
         [None if id(value) in caches else value for value in args],
@@ -98,11 +111,7 @@ class _Unfilled:
     """In the place of a cache's list of layers."""
 
     def _refuse(self, *_arguments: object) -> NoReturn:
-        raise CheckpointError(
-            "This KV cache was not filled. Under --fit, a call with gradients on does without its "
-            "cache unless it asks for one.\n"
-            "What to do: pass use_cache=True to that call of the model."
-        )
+        raise CheckpointError(f"This KV cache was not filled. {_NOT_FILLED}")
 
     __len__ = __iter__ = __getitem__ = __setitem__ = append = _refuse
 
