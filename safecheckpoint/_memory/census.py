@@ -27,9 +27,12 @@ class Census(NamedTuple):
 
 def take_census(has_run: bool) -> Census:
     """Until a model ``has_run``, the weights that it maps from a file are not in memory."""
-    modules, optimizers = instances_of(nn.Module), instances_of(torch.optim.Optimizer)
+    everything: list[object] = instances_of(nn.Module, torch.optim.Optimizer, Tensor)
+    modules = [each for each in everything if is_a(each, nn.Module)]
+    optimizers = [each for each in everything if is_a(each, torch.optim.Optimizer)]
+    tensors = [each for each in everything if is_a(each, Tensor)]
     with unobserved():
-        found = [*instances_of(nn.Parameter), *_owned_by(modules)]
+        found = [*(each for each in tensors if is_a(each, nn.Parameter)), *_owned_by(modules)]
         weights = [each for each in found if not nn.parameter.is_lazy(each)]
         trained = [each for each in weights if each.requires_grad and each.is_leaf]
         # Between steps there may be no gradients, but each will be as large as its weight.
@@ -40,7 +43,7 @@ def take_census(has_run: bool) -> Census:
             Part.GRADIENTS: storages_of(gradients),
             Part.OPTIMIZER_STATE: storages_of(t for state in states for t in tensors_in(state)),
         }
-        tensors = [each for each in instances_of(Tensor) if is_dense(each) and each.is_cpu]
+        tensors = [each for each in tensors if is_dense(each) and each.is_cpu]
         on_cpu = storages_of(each for each in tensors if has_run or not is_borrowed(each))
     return Census(storages, _vocabularies(modules), total_bytes(on_cpu))
 

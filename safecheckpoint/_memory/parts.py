@@ -82,6 +82,12 @@ _REST_OUTSIDE_STEPS = {
 }
 
 
+def beside_python(phase: Phase | None) -> set[Part]:
+    """The other parts of an evaluation, or of a training step."""
+    parts = _ALIVE[phase] if phase is Phase.EVALUATION else set(Part) - {Part.EVALUATION}
+    return parts - {Part.PYTHON}
+
+
 def phase_of(memory: MemoryData) -> Phase | None:
     name = memory.get("peak_phase")  # A report that was pickled before 0.4.0 has none.
     return None if name is None else Phase[name.upper()]

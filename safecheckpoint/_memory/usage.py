@@ -12,7 +12,7 @@ from torch import Tensor
 from .._base import memory
 from .._base.tensors import StorageKey, by_device, storages_of
 from .census import take_census
-from .parts import MemoryData, Part, Phase
+from .parts import MemoryData, Part, Phase, beside_python
 from .phases import Phases
 
 # The loss holds the logits, their log-softmax and its gradient, usually all in float32.
@@ -118,6 +118,9 @@ class Usage:
         parts = {key: size for key, size in parts.items() if size or key not in optional}
         peak = memory.high_water_mark(device) if memory.is_measurable(device) else None
         if peak is not None:
+            if Part.PYTHON.key in parts:  # It may have grown since the peak.
+                left = peak - sum(parts.get(part.key, 0) for part in beside_python(phase))
+                parts[Part.PYTHON.key] = max(min(parts[Part.PYTHON.key], left), 0)
             parts[Part.REST.key] = max(peak - sum(parts.values()), 0)
         name = None if phase is None else phase.name.lower()
         return MemoryData(device=str(device), peak_bytes=peak, parts=parts, peak_phase=name)

@@ -7,6 +7,7 @@ names of the modules and classes among them, and the same for each function that
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import gc
@@ -123,7 +124,7 @@ class _Search:
         code, namespace = function.__code__, function.__globals__
         self._mentioned.update(names := [*sorted(all_names(code)), *_IMPLIED])
         for name in global_names(code):
-            is_global = name in namespace or name not in function.__builtins__
+            is_global = name in namespace or name not in vars(builtins)
             if is_global and self._add_value(namespace.get(name), None, names, depth):
                 self._data.setdefault(function, []).append(name)
         for value in (*_imported_by(code), *_enclosed_by(function)):

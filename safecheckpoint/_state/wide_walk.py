@@ -36,7 +36,12 @@ from .reach import Notes
 from .walk import Depth, Found, Walk, parts_of
 
 _ROOM_OF_A_NAME = 2  # containers, one inside another, below an attribute that the code names
-_WEAK = (weakref.ref, weakref.WeakKeyDictionary, weakref.WeakValueDictionary, *weakref.ProxyTypes)
+_WEAK: tuple[type, ...] = (
+    weakref.ref,
+    weakref.WeakKeyDictionary,
+    weakref.WeakValueDictionary,
+    *weakref.ProxyTypes,
+)
 
 
 def _held_weakly(holder: Any) -> object:
