@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
@@ -164,7 +165,7 @@ def _leads_to_state(function: FunctionType, seen: set[FunctionType]) -> bool:
         return True
     namespace = function.__globals__
     for name in global_names(function.__code__):
-        value = namespace.get(name, function.__builtins__.get(name))
+        value = namespace.get(name, vars(builtins).get(name))
         if type(value) is FunctionType:
             is_new_helper = value.__globals__ is namespace and value not in seen
             if is_new_helper and _leads_to_state(value, seen):
