@@ -15,7 +15,7 @@ from torch import nn
 
 from .._base.sizes import format_size
 from .._report import printable
-from .._tiles import LOGITS, Purpose
+from .._tiles import LOGITS, Purpose, vocabularies_of
 
 _Fact = tuple[Hashable, str]  # what tells it from other facts, and its text
 _ALREADY, _COMPILED, _CHECKPOINTED = "already", "compiled", "checkpointed"
@@ -42,6 +42,7 @@ class Account:
         self.name, self.has_blocks = type(model).__name__, bool(blocks)
         self.head: str | None = None  # the name of its output layer
         self.device = _device_of(model)
+        self._result = "the logits" if vocabularies_of(model) else "the wide output"
         self.is_trained, self.is_first_step = False, True
         self.has_called_head = self.has_spared_cache = False
         # For each thing that was done to blocks, or reason for keeping them: their classes by id.
@@ -136,7 +137,7 @@ class Account:
             yield "no calls", f"checkpointed no block, as {why}"
 
     def _on_wide_tensors(self) -> Iterator[_Fact]:
-        logits = f"the logits of {self.head}" if self.head else "the logits"
+        logits = f"{self._result} of {self.head}" if self.head else self._result
         for purpose, size in list(self._tiled.items()):
             was_real = any(purpose is other for other, _ in self._real)
             if purpose is not LOGITS:
@@ -144,7 +145,7 @@ class Account:
             elif not was_real:
                 yield (
                     purpose,
-                    f"computed {logits} in tiles, and never held their {format_size(size)}",
+                    f"computed {logits} in tiles, and never held all {format_size(size)}",
                 )
         for purpose, reason in list(self._real):
             what = logits if purpose is LOGITS else "an MLP's activations"
@@ -154,10 +155,10 @@ class Account:
         if self.head is None:
             return
         if self._blocks.get(_COMPILED):
-            why = "they are computed in compiled code"
+            why = "that layer runs in compiled code"
         else:
             why = "that layer was not called. A trainer with a fused loss uses its weight instead"
-        yield "no call of the head", f"saved nothing on the logits of {self.head}, as {why}"
+        yield "no call of the head", f"saved nothing on {self._result} of {self.head}, as {why}"
 
 
 def _device_of(model: nn.Module) -> torch.device | None:

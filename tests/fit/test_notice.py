@@ -26,7 +26,7 @@ def test_it_speaks_once_when_the_first_backward_has_ended(capsys):
     assert re.fullmatch(r"  - checkpointed 2 Block, whose activations take \d.* KiB\.", lines[1])
     assert lines[2:] == [
         "  - ran the MLPs in tiles.",
-        "  - computed the logits of head in tiles, and never held their 320.0 KiB.",
+        "  - computed the logits of head in tiles, and never held all 320.0 KiB.",
     ]
 
 
