@@ -58,7 +58,7 @@ def test_fit_changes_no_result():
 
 
 def test_a_side_effect_that_fit_repeats_is_caught(monkeypatch):
-    monkeypatch.setattr("safecheckpoint._call.replay.Replay._stands", lambda *_: True)
+    monkeypatch.setattr("safecheckpoint._state.wide_walk.WideWalk._add_hooks", lambda *_: None)
     assert fitted.Verdict.WRONG in {fitted.judge(seed)[0] for seed in range(12)}
 
 
