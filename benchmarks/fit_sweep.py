@@ -24,7 +24,7 @@ from transformers.models.auto import modeling_auto
 import safecheckpoint
 from safecheckpoint._tiles import LOGITS, MLP
 
-VOCABULARY, SECONDS, MOST_PARAMETERS, MOST_BYTES = 1000, 90, 60e6, 6 * 2**30
+VOCABULARY, SECONDS, MOST_PARAMETERS, MOST_BYTES = 1000, 200, 60e6, 6 * 2**30
 UNTESTED, FAILED, WRONG = "does not run small", "FAILED", "WRONG"
 SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
@@ -37,7 +37,8 @@ SMALL = {
     "encoder_attention_heads num_experts num_local_experts n_routed_experts",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_experts_per_tok",
-    1: "n_group topk_group",
+    1: "n_group topk_group n_input_layers",
+    0: "n_output_layers",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
 

@@ -85,6 +85,8 @@ class Call:
             if one_pass is not None and (state := one_pass.indirect_state(record)):
                 record.add([(state, Role.ARGUMENT)])
                 values = *values, state
+            if one_pass is not None:
+                one_pass.watch_large_tensors(record)
             self.stored = Stored(record, values)
             # The ids of the tensors that the recompute will meet as the same objects.
             self.lasting, self._watch = set(self.arguments.ids), obstacles.Watch(one_pass)

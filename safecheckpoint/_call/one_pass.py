@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from .._base.errors import Obstacle
 from .._base.objects import is_a
-from .._base.tensors import is_dense, version_counter_of
+from .._base.raw import span_of
+from .._base.tensors import is_dense, safely_readable, version_counter_of
 from .._state import MISSING, Change, Record
 from .._state.change import VALUES, Changes
 from .._state.kinds import Form, kind_of
@@ -30,6 +32,7 @@ T = TypeVar("T")
 # The value of each context variable, the attributes of each thread-local object, and the results of
 # each cached function.
 IndirectState = dict[object, object]
+_MOST_SUMMED_BYTES = 16 * 2**20
 _MUTABLE = Form.TENSOR, Form.MODULE, Form.CONTAINER, Form.OBJECT, Form.ARRAY
 
 
@@ -50,6 +53,7 @@ class OnePass:
         self._aliases: list[tuple[int, Tensor]] = []  # a weight's id, and a counter of ``.data``
         self._assigned: dict[int, tuple[Tensor, int]] = {}  # the weights, with their first address
         self._cached: dict[object, list[int]] = {}  # the ids of each cached function's results
+        self._checksums: list[tuple[Tensor, int | None]] = []
 
     # ------------------------------------------------------------ while the forward runs
 
@@ -58,6 +62,15 @@ class OnePass:
         state = _indirect_state(record)
         self._cached = {f: list(map(id, v)) for f, v in state.items() if type(f) is CACHED_FUNCTION}  # type: ignore[call-overload]
         return state
+
+    def watch_large_tensors(self, record: Record) -> None:
+        """A sample misses a write to a few rows, which no version shows for NumPy or ``.data``."""
+        names_data = any(part.notes.names_data for part in record.parts)
+        for tensors in (part.tensors for part in record.parts):
+            for n in tensors.windows.keys() - tensors.memories.keys():
+                tensor = tensors.tensors[n]
+                if (names_data or n in tensors.borrowed) and not is_parameter(tensor):
+                    self._checksums.append((tensor, _checksum_of(tensor)))
 
     def note_alias(self, weight: Tensor, data: Tensor) -> None:
         """``weight.data`` has a version counter of its own, which alone shows a write to it."""
@@ -74,12 +87,13 @@ class OnePass:
     # ------------------------------------------------------------ when it has ended
 
     def unseen_writes(self, record: Record) -> Changes:
-        """Those through ``.data``, to the weights that have no copy."""
+        """Those through ``.data`` or NumPy, to the tensors that have no copy."""
         written = {key for key, counter in self._aliases if version_of(counter)}
+        written.update(id(t) for t, before in self._checksums if _checksum_of(t) != before)
         assigned = self._assigned.values()
         self.swaps_weights = any(weight.data_ptr() == address for weight, address in assigned)
         self.swaps_weights &= not self.has_moved_weights
-        self._aliases, self._assigned = [], {}
+        self._aliases, self._assigned, self._checksums = [], {}, []
         found: Changes = {}
         for tensors in (part.tensors for part in record.parts if written):
             for n, key in enumerate(tensors.ids):
@@ -128,6 +142,12 @@ class OnePass:
                 undo.callback(list.__setitem__, items, tail, list.__getitem__(items, tail))
                 list.__delitem__(items, tail)
             yield
+
+
+def _checksum_of(tensor: Tensor) -> int | None:
+    is_readable = is_dense(tensor) and safely_readable(tensor) is not None
+    span = span_of(tensor) if is_readable else None
+    return None if span is None or len(span) > _MOST_SUMMED_BYTES else zlib.crc32(span)
 
 
 def _indirect_state(record: Record) -> IndirectState:

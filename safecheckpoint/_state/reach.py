@@ -44,3 +44,4 @@ class Notes(NamedTuple):
     has_recurrent_layers: bool
     iterator: int | None = None  # one that its code may advance, if a wide walk has met any
     may_write: bool = False  # whether that walk has met code of the user's that names an output
+    names_data: bool = False  # whether that walk has met code that may use a tensor's ``.data``

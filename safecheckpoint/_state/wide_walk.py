@@ -93,6 +93,7 @@ class WideWalk(Walk):
             links=[*notes.links, *self._module_links],
             iterator=None if iterator is None else id(iterator),
             may_write=self._may_write,
+            names_data="data" in self._mentioned,
         )
 
     def _add_hooks(self, module: nn.Module) -> None:
@@ -143,6 +144,9 @@ class WideWalk(Walk):
 
     def _give_room(self, value: object, holder: int, room: int) -> None:
         """Look into a value, or into its items, if the walk has come to it with no room left."""
+        if is_a(value, type) and value not in self._classes:
+            self._classes[value] = set()  # as in ``self.collector_class.add(loss)``
+            self._add_mentioned_methods()
         if type(value) in ATOMS or is_a(value, Tensor) or id(value) in exempt.whole:
             return
         if id(value) not in self._followed:

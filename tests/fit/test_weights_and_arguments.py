@@ -25,6 +25,24 @@ def test_a_weight_that_its_forward_nudges_through_data(rows, is_trained):
     assert outcome.recomputes == 5 and "Nudged.table in place" in outcome.said
 
 
+@pytest.mark.parametrize("is_array", [True, False])
+def test_a_few_rows_of_a_large_bank_that_no_version_shows(is_array):
+    class Bank(Block):
+        def __init__(self):
+            super().__init__()
+            bank = torch.zeros(2**16, WIDTH)
+            self.bank = bank.numpy() if is_array else bank
+
+        def forward(self, x):
+            (self.bank if is_array else self.bank.data)[7] += 1
+            return super().forward(x)
+
+    def program():
+        return train(model := Model(Bank)), [block.bank for block in model.blocks]
+
+    assert "it changed Bank.bank in place" in compare(program).said
+
+
 def test_a_weight_that_is_too_large_to_copy():
     class Bank(Block):
         def __init__(self):

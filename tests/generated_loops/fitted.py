@@ -20,7 +20,7 @@ import safecheckpoint
 
 from .programs import LEARNING_RATE, Block, Holder, Model, Trainer, begin_step, budget_for
 from .programs import idle_thread as with_idle_thread
-from .specs import MODULE_HOMES, WIDTH, Dice, spec_for
+from .specs import MIB, MODULE_HOMES, WIDTH, Dice, spec_for
 from .states import STATES
 
 CLASSES = 24
@@ -196,4 +196,5 @@ def judge(number):
 
 def is_past_a_limit(spec):
     """Those of docs/fitting.md. Under fit, a weight's ``.data`` is watched."""
-    return "parameter" not in spec.home and spec.is_past_a_limit("cpu")
+    is_summed = spec.kind not in ("list", "dict") and spec.size <= 16 * MIB
+    return "parameter" not in spec.home and not is_summed and spec.is_past_a_limit("cpu")
