@@ -64,7 +64,7 @@ def main():
     floor, usual, norm = results[SWITCH]
     for way, (peak, seconds, _) in results.items():
         cells = f"{peak / 2**20:,.0f} MiB", f"{peak / floor:.2f}", f"{seconds:.2f} s"
-        print("", way, *cells, f"{seconds / usual:.2f} |", sep=" | ")
+        print(f"| {way}", *cells, f"{seconds / usual:.2f} |", sep=" | ")
     return int(not all(math.isclose(each, norm, rel_tol=1e-3) for *_, each in results.values()))
 
 
