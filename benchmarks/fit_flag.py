@@ -6,6 +6,7 @@ So the figures include all that the flag does, such as its setting for ``malloc`
 """
 
 import argparse
+import importlib.util
 import json
 import math
 import os
@@ -52,6 +53,9 @@ def main():
     parser.add_argument("--steps", type=int, default=6, help="at least 2; the first is not timed")
     parser.add_argument("--way", choices=WAYS, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if importlib.util.find_spec("transformers") is None:
+        print("Skipped, as transformers is not installed.")
+        return 0
     if options.way:
         print(json.dumps(train(options)))
         return 0
