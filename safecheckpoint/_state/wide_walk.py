@@ -59,9 +59,8 @@ def walk_for(depth: Depth, stops_at_roots: bool, members: Container[int] = ()) -
 
 class WideWalk(Walk):
     _named = OWNED
-    _most_opened_in_a_dict = (
-        limits.MAX_ITEMS
-    )  # A hook may keep a meter for each of a model's layers.
+    # A hook may keep a meter for each of a model's layers.
+    _most_opened_in_a_dict = limits.MAX_ITEMS
 
     def run(self, start: Iterable[Found]) -> Walk:
         self._mentioned = {"forward", "__call__"}
