@@ -30,9 +30,12 @@ def take_census(has_run: bool) -> Census:
     everything: list[object] = instances_of(nn.Module, torch.optim.Optimizer, Tensor)
     modules = [each for each in everything if is_a(each, nn.Module)]
     optimizers = [each for each in everything if is_a(each, torch.optim.Optimizer)]
-    tensors = [each for each in everything if is_a(each, Tensor)]
     with unobserved():
-        found = [*(each for each in tensors if is_a(each, nn.Parameter)), *_owned_by(modules)]
+        tensors = [each for each in everything if is_a(each, Tensor) and _is_defined(each)]
+        found = [
+            *(each for each in tensors if is_a(each, nn.Parameter)),
+            *filter(_is_defined, _owned_by(modules)),
+        ]
         weights = [each for each in found if not nn.parameter.is_lazy(each)]
         trained = [each for each in weights if each.requires_grad and each.is_leaf]
         # Between steps there may be no gradients, but each will be as large as its weight.
@@ -46,6 +49,14 @@ def take_census(has_run: bool) -> Census:
         tensors = [each for each in tensors if is_dense(each) and each.is_cpu]
         on_cpu = storages_of(each for each in tensors if has_run or not is_borrowed(each))
     return Census(storages, _vocabularies(modules), total_bytes(on_cpu))
+
+
+def _is_defined(tensor: Tensor) -> bool:
+    """In older releases of torch, the collector can empty a dropped tensor and still list it."""
+    try:
+        return tensor.device is not None
+    except RuntimeError:
+        return False
 
 
 def _owned_by(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
