@@ -42,12 +42,16 @@ def memory_of(tensor: Tensor) -> memoryview | None:
     return _BYTES[address : address + size] if address else None
 
 
+def span_length(tensor: Tensor) -> int:
+    """The number of places from the first element to the last, of a tensor that has any."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def span_of(tensor: Tensor) -> memoryview | None:
     """A writable view of a dense CPU tensor's bytes, from its first element to its last."""
     size = tensor.nbytes
     if size and not tensor.is_contiguous():
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        size = (last + 1) * tensor.element_size()
+        size = span_length(tensor) * tensor.element_size()
     address = address_of(tensor, size) if size else 0
     return _BYTES[address : address + size] if address else None
 

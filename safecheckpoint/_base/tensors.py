@@ -18,7 +18,7 @@ from .._torch.devices import accelerator_module
 from .._torch.tensors import base_of, inner_tensor, is_fake, is_wrapper, parts_of, storage_key
 from .objects import is_a
 from .parts import parts
-from .raw import is_mapped
+from .raw import is_mapped, span_length
 
 # A storage: its device, its identity and its size in bytes. A freed storage's identity may be
 # reused, but with the size in the key a total is still right.
@@ -57,11 +57,8 @@ def is_freed(tensor: Tensor) -> bool:
         return True
     if not tensor.numel():
         return False
-    if tensor.is_contiguous():
-        last = tensor.numel() - 1
-    else:
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size() > size
+    length = tensor.numel() if tensor.is_contiguous() else span_length(tensor)
+    return (int(tensor.storage_offset()) + length) * tensor.element_size() > size
 
 
 def is_borrowed(data: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import save_on_cpu
 
 from .._base.cache import Latest
+from .._base.raw import span_length
 from .._base.tensors import is_dense, readable
 from .._torch.tensors import is_parameter, version_of
 
@@ -100,15 +101,11 @@ def _can_copy(tensor: Tensor) -> bool:
     is_ordinary = readable(tensor) is tensor and not is_parameter(tensor)
     if not is_ordinary or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
         return False
-    return tensor.is_contiguous() or (is_dense(tensor) and _span(tensor) <= 2 * tensor.numel())
-
-
-def _span(tensor: Tensor) -> int:
-    """The number of places from its first element to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return tensor.is_contiguous() or (
+        is_dense(tensor) and span_length(tensor) <= 2 * tensor.numel()
+    )
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
     data = tensor.detach()
-    return data if data.is_contiguous() else data.as_strided((_span(data),), (1,))
+    return data if data.is_contiguous() else data.as_strided((span_length(data),), (1,))

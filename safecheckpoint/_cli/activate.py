@@ -13,7 +13,6 @@ import json
 import multiprocessing.util
 import os
 import secrets
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -111,11 +110,7 @@ def _hand_in(report: _report.Report, settings: Settings, mark: str | None, is_ma
         flags = bool(settings.fit), bool(settings.offload), settings.peak, settings.budget
         texts += closing.lines(report, closing.Asked(*flags, settings.report), error)
     if texts:
-        # The program may have sent its errors to a log, and closed that.
-        stream = sys.__stderr__ if getattr(sys.stderr, "closed", False) else sys.stderr
-        text = "\n".join([f"safecheckpoint, {who}:", *texts] if who else texts)
-        # One write, so that the reports of several ranks do not interleave.
-        print(f"{text}\n", end="", file=stream, flush=True)
+        notice.write_to_stderr("\n".join([f"safecheckpoint, {who}:", *texts] if who else texts))
     if settings.report_json:
         path = Path(settings.report_json)
         if who:

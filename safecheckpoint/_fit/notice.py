@@ -201,8 +201,11 @@ def forget() -> None:
 
 
 def say(lines: list[str]) -> None:
+    write_to_stderr("\n".join(map(printable, lines)))
+
+
+def write_to_stderr(text: str) -> None:
     # The program may have sent its errors to a log, and closed that.
     stream = sys.__stderr__ if getattr(sys.stderr, "closed", False) else sys.stderr
-    # One write, so that the notices of several ranks do not interleave.
-    text = "\n".join(map(printable, lines))
+    # One write, so that the texts of several ranks do not interleave.
     print(f"{text}\n", end="", file=stream, flush=True)

@@ -80,7 +80,7 @@ def is_compiled(kind: type) -> bool:
 
 def has_compiled_call(module: nn.Module) -> bool:
     """Whether it is such a wrapper, or ``module.compile()`` has been called."""
-    return type(module).__name__ == "OptimizedModule" or vars(module).get(COMPILED_CALL) is not None
+    return is_compiled(type(module)) or vars(module).get(COMPILED_CALL) is not None
 
 
 def global_pre_hooks() -> dict[Any, Any]:

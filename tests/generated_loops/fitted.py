@@ -18,8 +18,7 @@ from torch import nn
 
 import safecheckpoint
 
-from .programs import LEARNING_RATE, Block, Holder, Model, Trainer, begin_step, budget_for
-from .programs import idle_thread as with_idle_thread
+from .programs import LEARNING_RATE, Block, Holder, Model, Trainer, run_steps
 from .specs import MIB, MODULE_HOMES, WIDTH, Dice, spec_for
 from .states import STATES
 
@@ -144,24 +143,17 @@ def train(spec, extras):
         features = seen[-1].square().mean() if extras.hook == "features" else 0
         return LOSSES[extras.loss](logits, labels) + 0.01 * (sum(model.take_losses()) + features)
 
-    with with_idle_thread() if spec.has_idle_thread else contextlib.nullcontext():
-        for step in range(spec.steps):
-            begin_step(spec, step, model, users, trainer)
-            with budget_for(spec):
-                loss = sum(forward() for _ in range(spec.forwards))
-            loss.backward()
-            is_retained = extras.hook == "retained gradient"
-            observed += [loss.detach(), *(t.grad if is_retained else t.detach() for t in seen)]
-            seen.clear()
-            nn.utils.clip_grad_norm_(
-                model.parameters(), 1.0
-            )  # Else rounding grows from step to step.
-            with torch.no_grad():
-                for weight in model.parameters():
-                    if weight.grad is not None:
-                        observed.append(weight.grad.norm())
-                        weight -= LEARNING_RATE * weight.grad
-                        weight.grad = None
+    for loss in run_steps(spec, model, users, trainer, forward):
+        is_retained = extras.hook == "retained gradient"
+        observed += [loss.detach(), *(t.grad if is_retained else t.detach() for t in seen)]
+        seen.clear()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # Else rounding grows from step to step.
+        with torch.no_grad():
+            for weight in model.parameters():
+                if weight.grad is not None:
+                    observed.append(weight.grad.norm())
+                    weight -= LEARNING_RATE * weight.grad
+                    weight.grad = None
     states = [block.state for block in users] if state is None else [holder.state]
     values = [kind.observe(value) for value in states]
     values = [np.frombuffer(v, "float32").copy() if type(v) is bytes else v for v in values]

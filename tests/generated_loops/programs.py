@@ -239,6 +239,17 @@ def idle_thread():
         thread.join()
 
 
+def run_steps(spec, model, users, trainer, forward):
+    """Yield each step's loss after its backward."""
+    with idle_thread() if spec.has_idle_thread else contextlib.nullcontext():
+        for step in range(spec.steps):
+            begin_step(spec, step, model, users, trainer)
+            with budget_for(spec):
+                loss = sum(forward() for _ in range(spec.forwards))
+            loss.backward()
+            yield loss
+
+
 def fingerprint(value):
     """A value whose == is bit for bit. Tensors become digests, since some are very large."""
     if not isinstance(value, torch.Tensor):
@@ -286,16 +297,11 @@ def train(spec, ckpt, device="cpu"):
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(functools.partial(update, name))
 
-    with idle_thread() if spec.has_idle_thread else contextlib.nullcontext():
-        for step in range(spec.steps):
-            begin_step(spec, step, model, users, trainer)
-            with budget_for(spec):
-                loss = sum(forward() for _ in range(spec.forwards))
-            loss.backward()
-            losses.append(fingerprint(loss))
-            for name, parameter in model.named_parameters():
-                if parameter.grad is not None:
-                    update(name, parameter)
+    for loss in run_steps(spec, model, users, trainer, forward):
+        losses.append(fingerprint(loss))
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None:
+                update(name, parameter)
 
     flags = [owner.is_due for owner in (trainer, *users)]
     draws = [torch.rand(2), torch.rand(2, device=device), random.random(), np.random.rand()]
