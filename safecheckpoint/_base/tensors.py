@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -128,12 +129,22 @@ def storages_of(tensors: Iterable[Tensor]) -> set[StorageKey]:
 
 def memory_key(tensor: Tensor) -> int:
     """Tells one storage from another, for as long as both live."""
+    return id(_memory_of(tensor))
+
+
+def memory_keys(tensors: Iterable[Tensor]) -> Container[int]:
+    """Their keys. A key leaves when its storage is freed, since a new storage may get it."""
+    return weakref.WeakValueDictionary({id(each): each for each in map(_memory_of, tensors)})
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """torch keeps one Python object for a storage, for as long as that storage lives."""
     if type(tensor) is not Tensor and (inner := parts_of(tensor)):
-        return memory_key(inner[0])
+        return _memory_of(inner[0])
     try:
-        return storage_key(tensor.untyped_storage())
+        return tensor.untyped_storage()
     except (RuntimeError, ValueError):  # It has no storage, or is lazy.
-        return id(tensor)
+        return tensor
 
 
 def total_bytes(storages: Iterable[StorageKey]) -> int:

@@ -173,7 +173,7 @@ class Call:
 
     def seal(
         self,
-        held: Callable[[], set[int]] | None,
+        held: Callable[[], Container[int]] | None,
         has_users_function: bool,
         activation_bytes: Callable[[], int] = int,
     ) -> Obstacle | None:

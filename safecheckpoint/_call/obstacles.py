@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not
 
@@ -67,7 +67,10 @@ class Watch:
             self._lengths = [*self._lengths, *((each, length_of(each)) for each in reach.oversized)]
 
     def find(
-        self, changes: Changes, names: Callable[[], Names], held: Callable[[], set[int]] | None
+        self,
+        changes: Changes,
+        names: Callable[[], Names],
+        held: Callable[[], Container[int]] | None,
     ) -> Obstacle | None:
         """Call this when the forward has ended, with all that it has changed."""
         if self._lazy and not all(map(nn.parameter.is_lazy, self._lazy)):
@@ -114,10 +117,10 @@ def _versions_of(gradients: Sequence[Tensor | None]) -> list[int]:
     return list(map(version_of, compress(gradients, map(is_not, gradients, repeat(None)))))  # type: ignore[arg-type]
 
 
-def _has_hidden_dropout(module: nn.RNNBase, held: Callable[[], set[int]] | None) -> bool:
+def _has_hidden_dropout(module: nn.RNNBase, held: Callable[[], Container[int]] | None) -> bool:
     """Under autocast the graph holds a cast of the weights, and nothing tells that it has run."""
     if not rnn_dropout_is_hidden(module):
         return False
     if held is None or torch.is_autocast_enabled("cuda"):
         return True
-    return not held().isdisjoint(map(memory_key, module.parameters()))
+    return any(map(held().__contains__, map(memory_key, module.parameters())))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,11 +47,13 @@ class Writes:
     uncopied: Sequence[Tensor] = ()  # the tensors that it wrote and that have no copy (rule 6)
     # Those, and the others that may be loads, as it left them (rule 5).
     loadable: Tensors | None = None
-    held: Collection[int] | None = None  # the ``memory_key`` of all that its graph holds, if known
+    held: Container[int] | None = None  # the ``memory_key`` of all that its graph holds, if known
     advances_an_argument: bool = False  # as it does the position in a cache
 
     @classmethod
-    def of(cls, changes: Changes, record: Record, held: Callable[[], set[int]] | None) -> Writes:
+    def of(
+        cls, changes: Changes, record: Record, held: Callable[[], Container[int]] | None
+    ) -> Writes:
         """``held`` gives that field, unless the forward has no graph."""
         outputs, grown, entries = set(), set(), {}
         uncopied, loadable, statistics = [], [], record.statistics()

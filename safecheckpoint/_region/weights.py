@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from torch import Tensor
 
 from .._base.graph import nodes_behind
-from .._base.tensors import memory_key, tensors_in
+from .._base.tensors import memory_keys, tensors_in
 from .._saved.slot import Slot
 from .._torch.nodes import hand_back_originals, is_users_function
 
@@ -22,9 +24,9 @@ def give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) 
             hand_back_originals(node, weights[number])
 
 
-def held_memory(slots: list[Slot], outputs: list[Tensor], numbers: range) -> set[int]:
+def held_memory(slots: list[Slot], outputs: list[Tensor], numbers: range) -> Container[int]:
     """The ``memory_key`` of all that the backward will read: what was saved, or put on a ctx."""
     nodes = nodes_behind(outputs, numbers).values()
     on_contexts = tensors_in([vars(node) for node in nodes if is_users_function(node)])
     saved = [slot.tensor if slot.anchor is None else slot.anchor() for slot in slots]
-    return {memory_key(tensor) for tensor in (*saved, *on_contexts) if tensor is not None}
+    return memory_keys(tensor for tensor in (*saved, *on_contexts) if tensor is not None)

@@ -136,7 +136,11 @@ def test_hand_written_spectral_norm_with_two_forwards():
     def loss(critic):
         return critic(torch.randn(4, 8)).mean() - critic(torch.randn(4, 8)).mean()
 
-    assert compare(lambda: train(nn.Sequential(Normed(), Normed()), loss)).recomputes == 11
+    def program():
+        return [train(nn.Sequential(Normed(), Normed()), loss) for _ in range(60)]
+
+    # Many runs, so that a new vector gets the identity of a freed activation in one of them.
+    assert compare(program).recomputes == 12 * 60 - 1
 
 
 def test_functional_call():
