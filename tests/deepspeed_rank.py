@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
-from helpers import assert_same, leaf, mlp, outcome, plain
+from helpers import Storages, assert_same, leaf, mlp, outcome, plain
 from torch import nn
 
 import safecheckpoint
@@ -153,6 +153,31 @@ def memory_options():
                 library.configure(None, **options)
                 (row,) = assert_same(program, ckpt).rows
                 assert " via " in row["name"] and row["recomputed"] == 2
+    finally:
+        library.configure(None)
+
+
+def arguments_that_are_used_again():
+    """Partitioning empties them: a condition for every block, a residual, a batch and a weight."""
+
+    def program(ckpt):
+        blocks, project = nn.ModuleList(mlp() for _ in range(3)), nn.Linear(8, 8)
+        h = batch = torch.randn(6, 8)
+        condition, gain = project(batch), nn.Parameter(torch.randn(8))
+        for block in blocks:
+            h = h + ckpt(lambda t, c, g: block(t) * c * g, h, condition, gain)
+        with torch.no_grad():
+            again = ckpt(blocks[0], batch)
+        (h * batch).sum().backward()
+        return blocks, project, gain, gain.grad, condition, again, batch
+
+    try:
+        library.configure(None, partition_activations=True)
+        for ckpt in (library.checkpoint, library.non_reentrant_checkpoint):
+            assert_same(program, ckpt)
+            storages = Storages()
+            output = ckpt(mlp(), storages.watch(leaf() * 2))
+            assert output.requires_grad and storages.alive() == 0
     finally:
         library.configure(None)
 

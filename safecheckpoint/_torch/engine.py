@@ -76,6 +76,13 @@ def function_of(node: Any) -> type[torch.autograd.Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
+def run_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    """Run a Function's backward as the engine would. Returns one gradient for each argument."""
+    returned = node.apply(*gradients)
+    node.maybe_clear_saved_tensors()
+    return (returned if isinstance(returned, tuple) else (returned,))[: len(node.needs_input_grad)]
+
+
 def engine_call_facts(*args: Any, **kwargs: Any) -> tuple[Sequence[Any], bool]:
     """From the arguments of ``ENGINE_ENTRY``: the roots, and whether it creates a graph."""
     return args[0], bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))

@@ -11,6 +11,7 @@ SCENARIOS = [
     "return_values",
     "random_tracker",
     "memory_options",
+    "arguments_that_are_used_again",
     "constant_outputs",
     "budget_and_grad",
     "ways_out",

@@ -21,7 +21,7 @@ from ... import _checkpoint
 from ..._route import Engine, engine_for, note_original, routing
 from ..._torch.compiler import never_compiled
 from ..edits import assign, missing, redirect, unlike_expected
-from ..functions import alias_of, run_audited, run_covered, site_via
+from ..functions import alias_of, own_tensor, run_audited, run_covered, site_via
 
 TARGET = "deepspeed.runtime.activation_checkpointing.checkpointing"
 _IS_REENTRANT = {"checkpoint": True, "non_reentrant_checkpoint": False}
@@ -52,7 +52,7 @@ def install(undo: ExitStack) -> None:
         if engine_for(use_reentrant=True) is Engine.ORIGINAL:
             note_original(function, "DeepSpeed")
         if cls is not library.CheckpointFunction or _stays_with_library(is_reentrant=True):
-            return covered.__get__(None, cls)(function, outputs, *args)
+            return covered.__get__(None, cls)(function, outputs, *_safe_to_empty(args, True))
         output = _run(function, args, {})
         outputs += (listed := _as_from_a_function(_listed(output), args))
         return listed[0] if torch.is_tensor(output) else tuple(filter(torch.is_tensor, listed))
@@ -69,11 +69,13 @@ def _checkpoint_entry(
         if is_reentrant:
             outputs = _as_from_a_function(outputs, (*args, *kwargs.values()))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-    if is_reentrant or not torch.is_grad_enabled():
+    if is_reentrant:
         return original(function, *args, **kwargs)
+    if not torch.is_grad_enabled():
+        return original(function, *_safe_to_empty(args, is_reentrant), **kwargs)
     library, site = functools.partial(original, **kwargs), site_via("DeepSpeed", function)
     if engine_for(is_reentrant) is not Engine.ORIGINAL:
-        return run_covered(library, site, function, args)
+        return run_covered(library, site, function, _safe_to_empty(args, is_reentrant))
     note_original(function, "DeepSpeed")
     if routing.is_auditing:
         return run_audited("DeepSpeed", library, site, function, args)
@@ -84,6 +86,14 @@ def _stays_with_library(is_reentrant: bool) -> bool:
     has_options = any(getattr(sys.modules[TARGET], flag) for flag in _OWN_OPTIONS)
     engine = engine_for(is_reentrant)
     return engine is Engine.ORIGINAL or (has_options and engine is not Engine.PLAIN)
+
+
+def _safe_to_empty(args: Sequence[object], is_reentrant: bool) -> Sequence[object]:
+    """Partitioning and offloading empty every floating-point argument, even a weight."""
+    if engine_for(is_reentrant) is Engine.ORIGINAL:
+        return args
+    is_emptied = sys.modules[TARGET].is_activation_to_checkpoint
+    return [own_tensor(arg) if isinstance(arg, Tensor) and is_emptied(arg) else arg for arg in args]
 
 
 def _run(function: _Function, args: Sequence[object], kwargs: dict[str, object]) -> object:

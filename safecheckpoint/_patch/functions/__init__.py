@@ -2,13 +2,23 @@
 
 Many rewind neither the random stream nor autocast. Their code is left as it is, and is given a
 ``stand_in`` for the callable. ``classes`` decides which Functions get one, and ``passes`` rewinds
-and checks the second call through it. ``frozen`` is for inputs that need no gradient, ``plain`` for
-runs with checkpointing off, and ``audited`` for calls that are only watched.
+and checks the second call through it. ``arguments`` prepares what the library is given.
+``outside`` and ``sources`` are for the tensors that the callable reads past the library. ``plain``
+is for runs with checkpointing off, and ``audited`` for calls that are only watched.
 """
 
+from .arguments import alias_of, own_tensor
 from .audited import run_audited
 from .classes import choices, cover, install
-from .frozen import alias_of
 from .passes import run_covered, site_via
 
-__all__ = ["alias_of", "choices", "cover", "install", "run_audited", "run_covered", "site_via"]
+__all__ = [
+    "alias_of",
+    "choices",
+    "cover",
+    "install",
+    "own_tensor",
+    "run_audited",
+    "run_covered",
+    "site_via",
+]

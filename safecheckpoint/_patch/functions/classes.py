@@ -26,8 +26,8 @@ from ..._torch.engine import ENGINE_ENTRY, current_node, function_of
 from ..._torch.modes import active_transform
 from ..._torch.stock import stock_module
 from ..edits import assign
+from .arguments import with_a_gradient, with_own_activations
 from .audited import run_audited
-from .frozen import with_a_gradient
 from .passes import SEEN, run_covered, site_via
 from .plain import NotPlain, run_plain
 
@@ -175,7 +175,7 @@ def _apply(cls: type[Function], original: _Apply, args: Any, has_keywords: bool)
     # A keyword argument may be the one that needs a gradient.
     if (others := given if has_keywords else with_a_gradient(site, function, given)) is None:
         return original(*args)
-    return run_covered(library, site, function, others)
+    return run_covered(library, site, function, with_own_activations(others), position)
 
 
 def _noting(run_backward: _Apply) -> _Apply:

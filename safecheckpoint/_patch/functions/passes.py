@@ -7,14 +7,15 @@ stays in charge of the inputs and the gradients, so only state is rewound and ou
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from ... import _report
 from ..._base.errors import Obstacle, Site, warn_once
-from ..._base.tensors import tensors_in, version_counter_of
+from ..._base.tensors import has_graph, tensors_in, version_counter_of
 from ..._call import Attempt, Call, Recomputer, recompute_checked
 from ..._check.check import of_arguments
 from ..._check.choose import Choice
@@ -25,11 +26,17 @@ from ..._torch.engine import current_node
 from ..._torch.modes import unobserved
 from ..._torch.tensors import version_of
 from ...reentrant._checkpoint.forward import uncached_casts
+from .outside import Outside, needs_an_edge
+from .sources import Sources
 from .stand_in import StandIn
 
 SEEN = "safecheckpoint.covered"  # the key that marks a node whose backward has called a stand-in
 _ONLY_OUTPUTS = Choice()
 _Function = Callable[..., object]
+_OUT_OF_REACH = Obstacle(
+    "it reads a tensor that has a graph, which the library does not know of and we cannot replace",
+    "pass that tensor as an argument, or use safecheckpoint.checkpoint",
+)
 
 
 def site_via(owner: str, function: object) -> Site:
@@ -39,19 +46,23 @@ def site_via(owner: str, function: object) -> Site:
 
 
 def run_covered(
-    library: _Function, site: Site, function: _Function, args: Sequence[object]
+    library: _Function, site: Site, function: _Function, args: Sequence[object], position: int = 0
 ) -> object:
-    """Return ``library(stand_in, *args)``."""
-    passes = _Passes(function, site)
+    """Return ``library(stand_in, *args)``. Its Function takes the callable at ``position``."""
+    passes = _Passes(function, site, set(map(id, args)))
     try:
-        return library(StandIn(function, passes.run), *args)
+        result = library(StandIn(function, passes.run), *args)
     finally:
         passes.is_in_forward = False
+    with unobserved():
+        return passes.outside.attach(result, [*args[:position], None, *args[position:]])
 
 
 class _Passes:
-    def __init__(self, function: _Function, site: Site) -> None:
-        self.function, self.site = function, site
+    def __init__(self, function: _Function, site: Site, arguments: Container[int]) -> None:
+        """``arguments`` has the ids of the library's."""
+        self.function, self.site, self.arguments = function, site, arguments
+        self.outside, self.had_graph = Outside(), False  # The second is about the forward.
         self.is_in_forward = True
         self.call: Call | None = None  # None if a later call is only to be run
         self.reason = "its forward did not call the callable exactly once"  # for that
@@ -61,7 +72,7 @@ class _Passes:
 
     @never_compiled
     def run(self, /, *args: object, **kwargs: object) -> object:
-        run = functools.partial(self.function, *args, **kwargs)
+        run: functools.partial[object] = functools.partial(self.function, *args, **kwargs)
         with unobserved():
             inputs = inputs_among((*args, *kwargs.values()))
             metadata = list(map(metadata_of, inputs))
@@ -70,6 +81,8 @@ class _Passes:
             return self._record(args, kwargs, inputs) if is_first else run()
         if (node := current_node()) is not None:
             node.metadata[SEEN] = True
+        if not self.had_graph and torch.is_grad_enabled():
+            run = functools.partial(self._cut_off, run, inputs)
         if self.call is not None and metadata == self.inputs:
             return recompute_checked(self.call, functools.partial(self._recompute, run, inputs))
         reason = "its backward passes other inputs than its forward" if self.call else self.reason
@@ -86,13 +99,18 @@ class _Passes:
             counters = [version_counter_of(t) for t in inputs if not t.is_inference()]
             self.versions = [(counter, version_of(counter)) for counter in counters]
             call.check.sample_arguments(inputs)
-        call.check.expects_rounding = not torch.is_grad_enabled()
+            self.had_graph = torch.is_grad_enabled()
+            passed, in_reach = ([], []) if self.had_graph else self._outside_of(call, args, kwargs)
+        call.check.expects_rounding = not self.had_graph
+        sources = Sources(in_reach)
         # Only a cast without a graph does harm in the cache.
-        with torch.enable_grad() if torch.is_grad_enabled() else uncached_casts(), call.watching():
+        casts = nullcontext() if self.had_graph else uncached_casts()
+        with casts, call.watching(), sources if in_reach else nullcontext():
             output = self.function(*args, **kwargs)
         with unobserved():
             obstacle = call.seal(None, has_users_function=True)
             outputs = tensors_in(output)
+            self.outside.note(passed, sources.of(outputs))
             self.outputs = list(map(metadata_of, outputs))
             call.check.follow(_ONLY_OUTPUTS, (), outputs)
             call.check.sample(())
@@ -100,6 +118,29 @@ class _Passes:
             self.call = call
         if obstacle is not None and not obstacle.is_provisional:
             self._meet(obstacle)
+        return output
+
+    def _outside_of(
+        self, call: Call, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that may need an edge: those that it is passed, and others in its reach."""
+        values, function = [*args, *kwargs.values()], self.function
+        # Every library cuts its first input off. Many pass the others on as they are.
+        given = inputs_among(values)
+        passed = [t for t in given[1:] if has_graph(t) or id(t) not in self.arguments]
+        while type(function) is functools.partial:
+            passed += inputs_among((*function.args, *function.keywords.values()))
+            function = function.func
+        known, record = set(map(id, (*given, *passed))), call.stored.record
+        in_reach = filter(needs_an_edge, (*record.tensors(), *tensors_in(values)))
+        others = [t for t in in_reach if id(t) not in known and id(t) not in self.arguments]
+        is_compiled = any(part.notes.has_compiled_code for part in record.parts)
+        return list(filter(needs_an_edge, passed)), [] if is_compiled else others
+
+    def _cut_off(self, run: functools.partial[object], inputs: list[Tensor]) -> object:
+        output, leads_outside = self.outside.recompute(run, inputs)
+        if leads_outside:
+            announce(self.site, "a gradient may be lost or wrong", _OUT_OF_REACH)
         return output
 
     def _meet(self, obstacle: Obstacle) -> None:

@@ -29,12 +29,20 @@ _VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 
 
-def _flat(values: Iterable[object]) -> Iterator[Tensor]:
+def flat_tensors(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, (list, tuple)):
-            yield from _flat(value)
+            yield from flat_tensors(value)
+
+
+def operands_of(func: _Operator, args: Sequence[object], kwargs: _Keywords) -> list[Tensor]:
+    """Those to which the operator would pass a gradient."""
+    name = getattr(func, "__name__", "")
+    if name == "to" or name.endswith("_as"):  # The other tensor only lends its dtype or shape.
+        args, kwargs = args[:1], None
+    return [] if _cuts_graph(func, name) else list(flat_tensors((*args, *(kwargs or {}).values())))
 
 
 def _cuts_graph(func: _Operator, name: str) -> bool:
@@ -93,14 +101,11 @@ class Reads(TorchFunctionMode):
             self._mode_is_unknown |= step is None and not torch.is_grad_enabled()
         self.called_backward = self.called_backward or func in _BACKWARDS
         self.met_function = self.met_function or is_inside_function()
-        results = _flat((args[0] if func is Tensor.__setitem__ else output,))
+        results = flat_tensors((args[0] if func is Tensor.__setitem__ else output,))
         if not (made := [tensor for tensor in results if can_have_gradient(tensor)]):
             return
         name = getattr(func, "__name__", "")
-        if name == "to" or name.endswith("_as"):  # The other tensor only lends its dtype or shape.
-            args, kwargs = args[:1], None
-        inputs = [] if _cuts_graph(func, name) else list(_flat((*args, *(kwargs or {}).values())))
-        depends, is_unknown = self._look_at(inputs)
+        depends, is_unknown = self._look_at(operands_of(func, args, kwargs))
         if self._no_grad_blocks:
             depends = is_unknown = False
         elif func is torch.ops.aten.copy_.default or (depends and self._mode_is_unknown):

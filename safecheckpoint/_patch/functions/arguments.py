@@ -1,4 +1,8 @@
-"""A Function gets a backward only if an argument needs a gradient, which frozen inputs do not."""
+"""The arguments that a library's checkpoint is given in place of the caller's.
+
+A Function gets a backward only if an argument needs a gradient, which frozen inputs do not. And
+some libraries empty their arguments to save memory, although the caller may use them again.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,11 @@ import torch
 from torch import Tensor
 
 from ..._base.errors import Obstacle, Site
+from ..._base.tensors import has_graph, is_dense
 from ..._state import Record, Role
 from ..._torch.modes import unobserved
+from ...reentrant._checkpoint.reads import substituted
+from .outside import needs_an_edge
 from .passes import announce
 
 _NO_FLOAT = Obstacle(
@@ -25,7 +32,7 @@ def with_a_gradient(site: Site, function: object, args: list[object]) -> list[ob
         tensors = {index: arg for index, arg in enumerate(args) if isinstance(arg, Tensor)}
         if any(tensor.requires_grad for tensor in tensors.values()):
             return args
-        if not _trains_a_parameter(function, args):
+        if not _reaches_a_trained_tensor(function, args):
             return None
         floats = [i for i, t in tensors.items() if t.is_floating_point() and not t.is_inference()]
     if not floats:
@@ -34,9 +41,41 @@ def with_a_gradient(site: Site, function: object, args: list[object]) -> list[ob
     return [alias_of(tensors[i]) if i == floats[0] else arg for i, arg in enumerate(args)]
 
 
-def _trains_a_parameter(function: object, args: Sequence[object]) -> bool:
+def _reaches_a_trained_tensor(function: object, args: Sequence[object]) -> bool:
     (record := Record()).add((value, Role.OWNED) for value in (function, *args))
-    return any(parameter.requires_grad for parameter in record.parameters())
+    return any(tensor.requires_grad for tensor in (*record.parameters(), *record.tensors()))
+
+
+def with_own_activations(args: Sequence[object]) -> list[object]:
+    """A leaf stays itself, as the library may pass it to ``grad()`` as one of the weights."""
+    with unobserved():
+        chosen = [isinstance(t, Tensor) and has_graph(t) and needs_an_edge(t) for t in args]
+    return [own_tensor(arg) if is_so else arg for arg, is_so in zip(args, chosen, strict=True)]  # type: ignore[arg-type]
+
+
+def own_tensor(tensor: Tensor) -> Tensor:
+    """The same memory and graph in another object, whose ``.data`` the library may replace.
+
+    A view would not do, as it keeps its base's memory alive.
+    """
+    tensor = substituted(tensor)
+    with unobserved():
+        if not is_dense(tensor) or tensor.is_inference():
+            return tensor
+        own = _Same.apply(tensor)
+    vars(own).update(vars(tensor))
+    return own
+
+
+class _Same(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
 
 
 def alias_of(constant: Tensor) -> Tensor:
