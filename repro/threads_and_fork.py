@@ -4,7 +4,9 @@ Every 60 levels the engine moves to a pool thread, and keeps it. A forked child 
 none of its threads, and hangs or crashes when it hands work to one.
 The pool is the engine's answer to https://github.com/pytorch/pytorch/issues/18566
 
-Give "threads" or "fork" to run one half. It needs Linux, for its list of threads.
+Once a device's thread has started, torch forbids any backward in a forked child. So on a machine
+with a GPU the second half says that, and passes. Give "threads" or "fork" to run one half.
+It needs Linux, for its list of threads.
 """
 
 import os
@@ -13,6 +15,8 @@ import sys
 import time
 
 import torch
+
+FORBIDDEN = 77  # as the child's exit code
 
 
 class Descend(torch.autograd.Function):
@@ -48,8 +52,15 @@ def child_status():
     child = os.fork()
     if child == 0:
         signal.alarm(10)
+        try:
+            depth_reached(1)
+        except RuntimeError as error:
+            os._exit(FORBIDDEN if "fork" in str(error) else 1)
         os._exit(int(depth_reached(100) != 100))
     status = os.waitpid(child, 0)[1]
+    if os.waitstatus_to_exitcode(status) == FORBIDDEN:
+        print("torch forbids a backward in the child", flush=True)
+        return 0
     print("child's status", status, flush=True)
     return status
 

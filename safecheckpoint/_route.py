@@ -32,6 +32,7 @@ class Routing:
     is_patched: bool = False  # whether calls of torch's checkpoint come to us
     reentrant: Engine = Engine.HOOKS  # for patched calls with use_reentrant=True
     forced: Engine | None = None  # for every call, while runs are being compared
+    has_tiles: bool = True  # off in the runs that have to agree in every bit
     is_audited: bool = False  # whether the adapters stay, to show torch's calls to the audit
 
     @property

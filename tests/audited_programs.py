@@ -69,6 +69,14 @@ class Dropping(Block):
         return nn.functional.dropout(self.linear(x), 0.1)
 
 
+class Cosine(Block):
+    """Normalising a weight again only rounds it."""
+
+    def forward(self, x):
+        self.linear.weight.data = nn.functional.normalize(self.linear.weight.data, dim=1)
+        return super().forward(x)
+
+
 class SetAgain(Block):
     def forward(self, x):
         self.rows, self.last, self.when = len(x), x.detach().mean(0), time.perf_counter()
@@ -197,6 +205,7 @@ CASES = [
     (Balanced, reentrant),
     (Deep, non_reentrant),
     (Hooked, lambda block, x: reentrant(block, x)[0]),
+    (Cosine, non_reentrant),
     (SetAgain, non_reentrant),
     (SetAgain, reentrant),
     (Stashing, reentrant),

@@ -105,6 +105,16 @@ def test_cuda_side_stream():
     assert_same(program)
 
 
+def can_read_the_random_state_in_a_capture():
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.ones(1, device="cuda")  # An empty graph is a warning.
+        try:
+            torch.cuda.get_rng_state()
+        except RuntimeError:
+            return False
+    return True
+
+
 @cuda
 def test_cuda_graph_capture():
     net, x, side = mlp().cuda(), leaf(device="cuda"), torch.cuda.Stream()
@@ -119,7 +129,7 @@ def test_cuda_graph_capture():
     graph = torch.cuda.CUDAGraph()
     warns = pytest.warns(CheckpointWarning, match="cannot have its random stream rewound")
     with (
-        warns if torch.__version__ < (2, 14) else contextlib.nullcontext(),
+        contextlib.nullcontext() if can_read_the_random_state_in_a_capture() else warns,
         torch.cuda.graph(graph),
         safecheckpoint.report() as report,
     ):

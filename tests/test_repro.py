@@ -3,11 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from helpers import ROOT, python
 
 from safecheckpoint import _torch
 
 SKIPPED = 77
+HAS_GPU = torch.cuda.is_available() or torch.xpu.is_available()
+FORBIDDEN = "torch forbids a backward in the child"
 RESULTS = {
     "abort_after_worker_failure": ["reported: this branch fails"],
     "context_at_depth": ["intact at 200 of 200 levels"],
@@ -26,7 +29,7 @@ RESULTS = {
     ],
     "priority": ["plain ran after 10 nested calls"],
     "recursion_limit": ["siblings 400", "siblings 150", "siblings 100"],
-    "threads_and_fork": ["child's status 0", "threads left 0"],
+    "threads_and_fork": [FORBIDDEN if HAS_GPU else "child's status 0", "threads left 0"],
     "two_devices": ["gradients 16.0 12.0"],
 }
 # What stock torch 2.13 prints, where it fails every time.
@@ -62,6 +65,16 @@ def test_every_script_is_listed():
 @pytest.mark.parametrize("name", RESULTS)
 def test_right_under_the_patch(name):
     assert_right(name)
+
+
+@pytest.mark.slow
+def test_the_fork_on_a_machine_with_a_device():
+    script = str(ROOT / "repro" / "threads_and_fork.py")
+    code = f"import runpy, second_device; second_device.movers(); runpy.run_path({script!r})"
+    done = python("-m", "safecheckpoint", "run", "-c", code, check=False)
+    if done.returncode == SKIPPED:
+        pytest.skip(done.stdout)
+    assert (done.returncode, done.stdout.splitlines()) == (0, [FORBIDDEN, "threads left 0"])
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ _DEPTH = 3  # below an attribute, as in cache.layers[0].keys
 _MOST_ITEMS = 512  # in one attribute. Of a container with more, only the length is read.
 _MOST_PARAMETERS = 128  # With more, the call names a whole model, and none is read.
 _MOST_ELEMENTS = 2**14  # A larger tensor is sampled.
+_ULPS, _MOST_ROUNDING = 4, 0.004  # The second is half an ulp of bfloat16.
 _NUMBERS = (int, float, complex)
 # A flag is no count: where one is turned twice and that matters, the values differ.
 _NO_STATE = frozenset({type(None), bool, str})
@@ -174,7 +175,7 @@ def _has_grown(before: object, after: object) -> bool:
 
 
 def _is_rounding(start: object, first: object, second: object) -> bool:
-    """Whether both passes set a tensor to nearly the same, against how far the first moved it."""
+    """Whether both passes set a tensor to nearly the same values."""
     if type(first) is not tuple or type(second) is not tuple or first[0] not in TOLERANCE:
         return False
     then, now = as_tensor(first), as_tensor(second)
@@ -182,7 +183,9 @@ def _is_rounding(start: object, first: object, second: object) -> bool:
     step = then - before if before.shape == then.shape else then
     if now.shape != then.shape:
         return False
-    return bool(torch.norm(now - then) <= TOLERANCE[then.dtype] * torch.norm(step))
+    # A weight that is normalised in each call moves by a few ulps, however often that is done.
+    ulps = min(_ULPS * torch.finfo(then.dtype).eps, _MOST_ROUNDING) * torch.norm(then)
+    return bool(torch.norm(now - then) <= max(TOLERANCE[then.dtype] * torch.norm(step), ulps))
 
 
 def _is_only_set(places: Places, entry: Entry) -> bool:

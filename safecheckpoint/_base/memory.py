@@ -1,7 +1,7 @@
 """How much memory a device has, how much is in use, and the most that ever was.
 
 On an accelerator the figures are the allocator's, and reading them does not synchronise. On the CPU
-they are the whole process's resident memory. Nothing here resets a counter: the user may read it.
+they are the whole process's resident memory. The user may read the same counters.
 """
 
 from __future__ import annotations
@@ -36,6 +36,15 @@ def high_water_mark(device: torch.device) -> int:
     if device.type == "cpu":
         return _of_process("VmHWM")
     return torch.get_device_module(device).max_memory_allocated(device)
+
+
+def may_search_kernels(device: torch.device) -> bool:
+    """For each new shape, cuDNN's search takes the largest workspace that fits, for a moment."""
+    return device.type == "cuda" and torch.backends.cudnn.benchmark
+
+
+def reset_high_water_mark(device: torch.device) -> None:
+    torch.get_device_module(device).reset_peak_memory_stats(device)
 
 
 def in_use(device: torch.device) -> int:

@@ -41,7 +41,7 @@ _STATE_UNKNOWN = Obstacle(
 )
 _CAPTURE_REFUSES = Obstacle(
     "this torch cannot read the random state while it captures a graph",
-    "pass preserve_rng_state=False if the function draws no random numbers, or use torch 2.14",
+    "pass preserve_rng_state=False if the function draws no random numbers, or use torch 2.11",
 )
 
 

@@ -7,10 +7,8 @@ met. A global forward hook would be too late, as torch has read ``forward`` by t
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 
 import torch
 from torch import nn
@@ -22,7 +20,7 @@ from .._patch import edits
 from .._patch.adapters import kv_cache
 from .._report import enter_phase, note_cache
 from .._state import exempt
-from .._tiles import backward as tiles_backward
+from .._tiles.differentiate import is_differentiating_a_tile
 from .._torch.compiler import is_jit_tracing, is_tracing, never_compiled, starts_no_graph
 from .._torch.dynamo import was_refused_inside
 from .._torch.engine import ENGINE_ENTRY, current_backward_id
@@ -31,7 +29,6 @@ from .._torch.replicas import REPLICATE
 from . import closing, forwards, models, notice
 from .models import Choice, choices
 
-_NOT_THE_USERS = ("torch.", "safecheckpoint.")
 _Call = Callable[[], object]
 _NO_REGION = "torch.compile(fullgraph=True) cannot make a region of a block with side effects"
 
@@ -87,12 +84,7 @@ def watch_backwards(undo: ExitStack) -> None:
 @never_compiled
 def _is_part_of_a_step() -> bool:
     """A model may differentiate its own results, and so does a loss in tiles."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
-        if frame.f_globals is vars(tiles_backward):
-            return True
-        frame = frame.f_back
-    return current_backward_id() != -1 or notice.is_inside_model()
+    return current_backward_id() != -1 or notice.is_inside_model() or is_differentiating_a_tile()
 
 
 @never_compiled

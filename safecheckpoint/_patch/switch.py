@@ -88,7 +88,7 @@ def undo_with_patch(action: Callable[[], None]) -> Callable[[], None]:
 
 
 @contextmanager
-def divert(engine: Engine | None) -> Iterator[None]:
+def divert(engine: Engine | None, has_tiles: bool = False) -> Iterator[None]:
     """Send every checkpointed call of the process to ``engine``, whichever function it called.
 
     This is for comparing runs. ``Engine.PLAIN`` turns checkpointing off, ``Engine.ORIGINAL`` gives
@@ -96,11 +96,12 @@ def divert(engine: Engine | None) -> Iterator[None]:
     ``torch.compile`` has compiled already is not affected.
     """
     with patch():
-        before, routing.forced = routing.forced, engine
+        before = routing.forced, routing.has_tiles
         try:
+            routing.forced, routing.has_tiles = engine, has_tiles
             yield
         finally:
-            routing.forced = before
+            routing.forced, routing.has_tiles = before
 
 
 @contextmanager

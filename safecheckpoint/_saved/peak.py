@@ -2,8 +2,11 @@
 
 Keeping one more byte raises a step's peak by at most one byte. So the first step keeps nothing, and
 each later one may keep what the last one kept, and most of the room that was left above the
-high-water mark. The mark is never reset, so it may be older than the last step. It is still an
+high-water mark. The mark is not reset, so it may be older than the last step. It is still an
 upper bound on that step's peak, which is all that this needs.
+
+The exception is ``cudnn.benchmark``, whose workspace would leave no room for the rest of the run.
+Then the first step is not counted, and the mark is reset after it and after any overshoot.
 
 A step begins with the first region after a backward. If its regions are larger than any before,
 what it needs besides the kept activations is taken to grow in proportion, and the budget gives way.
@@ -57,8 +60,12 @@ class _Course:
     need: float = 0  # what the largest step takes above its base, if it keeps nothing
     base: int = 0  # the highest of any step
     mark: int = 0  # the high-water mark after the last step
+    has_run: bool = False  # whether it has had a step, counted or not
     # The largest so far of each call site's activations and outputs, and of a step's total.
     sizes: dict[object, int] = field(default_factory=dict)
+
+    def is_warm_up(self, device: torch.device) -> bool:
+        return not self.has_run and memory.may_search_kernels(device)
 
     def scale_of(self, step: _Step) -> float:
         """How large a step is against the largest before it."""
@@ -151,7 +158,12 @@ class PeakBudget(Budget):
         step = _Step(weakref.ref(region), max(memory.in_use(device) - size, 0))
         if course is not None and last is not None:
             self._read_mark(device, course, last)
-            course.learn(last, step.base, is_exact=device.type != "cpu")
+            is_warm_up, course.has_run = course.is_warm_up(device), True
+            if not is_warm_up:
+                course.learn(last, step.base, is_exact=device.type != "cpu")
+            if memory.may_search_kernels(device) and last.mark > (course.target or 0):
+                memory.reset_high_water_mark(device)
+                course.mark = 0
         if (device, site) not in self._courses:
             self._courses[device, site] = _Course(self.peak_on(device))
         self._running[device] = self._courses[device, site], step
@@ -168,6 +180,7 @@ class PeakBudget(Budget):
         step.mark = max(step.mark, memory.high_water_mark(device))
         _report.note_peak(step.mark)
         is_own = course.target is None or step.mark > course.mark
+        is_own &= not course.is_warm_up(device)
         if step.mark > course.limit and is_own and not (step.kept or self._has_warned):
             self._has_warned = True
             warnings.warn(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._torch.wrappers import is_batched, without_torch_function
+from .differentiate import differentiate
 from .nodes import (
     ALL,
     Node,
@@ -142,9 +143,7 @@ class _Step:
                 inputs = [each[node.selection] for each in inputs]
             result = node.in_shape(_as_tuple(node.compute(*inputs))[0])
             del values, inputs
-            found = torch.autograd.grad(
-                result, [*wanted.values()], gradient, create_graph=creates_graph, allow_unused=True
-            )
+            found = differentiate(result, [*wanted.values()], gradient, creates_graph)
         pairs = zip(wanted, found, strict=True)
         return {each: each.in_shape(total) for each, total in pairs if total is not None}
 
@@ -211,7 +210,7 @@ class _Sums(Tile):
         leaves, self._leaves = self._leaves, []
         if result.requires_grad:
             tensors, gradient = [leaf for *_, leaf in leaves], gradient.expand_as(result)
-            found = torch.autograd.grad(result, tensors, gradient, allow_unused=True)
+            found = differentiate(result, tensors, gradient)
             for (source, its_rows, _), each in zip(leaves, found, strict=True):
                 if each is not None:
                     self._add(source, its_rows, each)

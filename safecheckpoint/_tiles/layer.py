@@ -37,8 +37,7 @@ def run_deferring(
     listener: Listener | None = None,
 ) -> object:
     """``forward()``. ``is_wanted`` picks products by their outputs, if the layer has others too."""
-    # Runs that are being compared have to agree in every bit.
-    if is_tracing() or is_jit_tracing() or routing.forced is not None or active_transform():
+    if is_tracing() or is_jit_tracing() or not routing.has_tiles or active_transform():
         return forward()
     origin = Origin(Site.of_call(layer), purpose, listener)
     mode = _Deferring(origin, is_wanted)

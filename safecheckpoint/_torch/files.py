@@ -9,9 +9,10 @@ import torch
 _C: Any = torch._C
 
 # The classes and names of methods whose first argument may be a path. The first is behind
-# torch.save, torch.export.save and torch.package, and the others are behind torch.jit.save.
+# torch.save, torch.export.save and torch.package, and the next two are behind torch.jit.save.
 FILE_WRITERS = (
     (_C.PyTorchFileWriter, "__init__"),
     (_C.ScriptModule, "save"),
     (_C.ScriptFunction, "save"),
+    (torch.autograd.profiler.profile, "export_chrome_trace"),
 )

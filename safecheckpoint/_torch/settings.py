@@ -55,7 +55,11 @@ _PAIRS = {
         "cublas_allow_fp16_accumulation",
         "cpu_allow_fp16_reduced_precision_reduction",
     ],
-    "matmul backend": ["blas_preferred_backend", "sm_carveout_experimental"],
+    "matmul backend": [
+        "blas_preferred_backend",
+        "sm_carveout_experimental",
+        "cublaslt_prefer_grouped_gemm",
+    ],
     "linalg backend": ["linalg_preferred_backend"],
     "quantized engine": ["qengine"],
 }

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.utils.deterministic
 
+INDUCTOR_CONFIG = "torch._inductor.config"
 _C: Any = torch._C
 _Variable: Any = torch.autograd.Variable
 _memory: Any = torch.utils.deterministic
@@ -35,18 +37,24 @@ def direct_backwards_through(
 
 
 @contextmanager
-def deterministic_kernels() -> Iterator[None]:
-    """Prefer them, but let an operator that has none run, and leave empty tensors unfilled."""
-    if torch.are_deterministic_algorithms_enabled():
-        yield
-        return
+def deterministic_kernels(is_strict: bool) -> Iterator[None]:
+    """If it is not strict, an operator that has none may run. Empty tensors stay unfilled."""
+    was_on = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     fills = _memory.fill_uninitialized_memory
     # The public function imports the compiler, which takes seconds in each process.
-    _C._set_deterministic_algorithms(True, warn_only=True)
-    _memory.fill_uninitialized_memory = False
+    _C._set_deterministic_algorithms(True, warn_only=not is_strict and (warn_only or not was_on))
+    _memory.fill_uninitialized_memory = fills and was_on
     try:
         yield
     finally:
-        _C._set_deterministic_algorithms(False, warn_only=warn_only)
+        _C._set_deterministic_algorithms(was_on, warn_only=warn_only)
         _memory.fill_uninitialized_memory = fills
+
+
+def make_inductor_deterministic(undo: ExitStack) -> None:
+    """It would choose its reductions by timing them. ``INDUCTOR_CONFIG`` must be loaded."""
+    config = sys.modules[INDUCTOR_CONFIG]
+    if hasattr(config, "deterministic"):  # torch 2.6 has no such switch.
+        undo.callback(setattr, config, "deterministic", config.deterministic)
+        config.deterministic = True  # type: ignore[attr-defined]

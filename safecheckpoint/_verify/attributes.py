@@ -1,15 +1,17 @@
-"""The numbers, tensors and lengths that a module keeps in plain attributes.
+"""The numbers, tensors, arrays and lengths that a module keeps in plain attributes.
 
 A warm-up counter or a router's load is state as much as a buffer is, though torch does not know it.
 """
 
 from __future__ import annotations
 
+import array
 import math
 import numbers
 import sys
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, fx, nn
 
 from .._base.objects import is_a
@@ -19,6 +21,7 @@ from .records import Sketch
 from .sketch import sketch_of
 
 _TORCHS = frozenset(vars(nn.Module()))  # the tables of parameters and hooks
+_MOST_ARRAY_BYTES = 2**20
 
 
 def attribute_sketches(module: nn.Module) -> Iterator[tuple[str, Sketch]]:
@@ -38,6 +41,8 @@ def _sketch(value: object) -> Sketch | None:
         return None if is_left_out else sketch_of(value)
     if is_a(value, (tuple, *CONTAINERS)):
         return Sketch(f"of length {length_of(value)}")
+    if is_a(value, (array.array, bytearray)) or type(value).__name__ == "ndarray":
+        return _sketch_of_array(value)
     if is_a(value, numbers.Integral):
         whole = int(value)  # A seed may have more digits than a float.
         return Sketch("a number", (whole,)) if abs(whole) < 2**53 else Sketch(hex(whole))
@@ -47,3 +52,14 @@ def _sketch(value: object) -> Sketch | None:
             return Sketch("a number", (real,), sys.float_info.epsilon)
         return Sketch(str(real))
     return None
+
+
+def _sketch_of_array(value: object) -> Sketch | None:
+    try:
+        view = memoryview(value)  # type: ignore[arg-type]
+        if view.nbytes > _MOST_ARRAY_BYTES:
+            return None
+        dtype = {"d": torch.float64, "f": torch.float32}.get(view.format)
+        return sketch_of(torch.tensor(view.tolist(), dtype=dtype, device="cpu"))
+    except (ValueError, RuntimeError):  # Its items are no numbers that torch knows.
+        return None

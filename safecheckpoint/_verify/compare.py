@@ -49,18 +49,18 @@ class Comparison:
 
 
 def compare(
-    process: str, plains: list[Recording], others: list[Recording], is_compiled: bool
+    process: str, plains: list[Recording], others: list[Recording], rounds_anew: bool
 ) -> Comparison:
     """Compare one process's recordings. A difference counts only if all the others show it.
 
     Args:
         plains: the plain run and its repeats.
         others: a run in another way, and its repeats.
-        is_compiled: whether the compiler planned a recompute, which may round the forward anew.
+        rounds_anew: whether even its forward may round otherwise, as in tiles or compiled code.
     """
     result, has_drifted = Comparison(), False
     plain, limit = plains[0], _noise_limit(plains[0])
-    reordered_eps = plain.coarsest_eps if is_compiled or others[0].nested_backward else 0.0
+    reordered_eps = plain.coarsest_eps if rounds_anew or others[0].nested_backward else 0.0
     for moment in zip(*(run.observations for run in plains + others), strict=False):
         truths, seens = moment[: len(plains)], moment[len(plains) :]
         truth, seen = truths[0], seens[0]
@@ -83,7 +83,7 @@ def compare(
                 if has_drifted:
                     coarse = _NOISE_MARGIN * loudest[reading.kind], _ALLOWED_AFTER_DRIFT
                     allowed = max(allowed, *coarse)
-                if is_compiled or _follows_backward(reading.kind, gradients_differ):
+                if rounds_anew or _follows_backward(reading.kind, gradients_differ):
                     reordering = max(min(eps, _FLOAT32_EPS), reordered_eps) ** _DIGITS_KEPT
                     allowed = max(allowed, reordering)
                 if reading.kind in (Kind.GRADIENT, Kind.RESULT) and (size := _size(reading.sketch)):

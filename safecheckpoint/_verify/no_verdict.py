@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from .records import LEFT_ALONE, Kind, Run
+from .records import LEFT_ALONE, Kind, Run, Way
 from .verification import Difference, Verification
 
 _OUT_OF_MEMORY = re.compile(
@@ -17,7 +17,17 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-def plain_failed(noun: str, error: str) -> Verification:
+_TRUTHS = {Way.PLAIN: "with checkpointing off", Way.ALONE: "without --fit"}
+
+
+def plain_failed(noun: str, truth: Way, error: str) -> Verification:
+    if _OUT_OF_MEMORY.search(error) and truth is Way.ALONE:
+        return Verification(
+            2,
+            f"No verdict: without --fit, the {noun} seems not to fit in memory.",
+            advice="verify with a smaller batch, a shorter sequence or fewer layers.",
+            error=error,
+        )
     if _OUT_OF_MEMORY.search(error):
         return Verification(
             2,
@@ -27,7 +37,7 @@ def plain_failed(noun: str, error: str) -> Verification:
             "the size. Or audit the real run, with: safecheckpoint run --audit PROGRAM",
             error=error,
         )
-    summary = f"No verdict: the {noun} failed, with checkpointing off."
+    summary = f"No verdict: the {noun} failed, {_TRUTHS[truth]}."
     return Verification(2, summary, error=error)
 
 
@@ -45,6 +55,10 @@ def nothing_to_compare(noun: str, longer: str, ours: Run) -> Verification | None
             advice="switch checkpointing on, as by gradient_checkpointing_enable(), and put the "
             f"model in training mode. If it starts only later in the run, {longer}.",
         )
+    return no_gradients(noun, ours)
+
+
+def no_gradients(noun: str, ours: Run) -> Verification | None:
     if not any(recording.ran_backward for recording in ours.recordings.values()):
         return Verification(
             2,
@@ -63,7 +77,9 @@ def nothing_to_compare(noun: str, longer: str, ours: Run) -> Verification | None
     return None
 
 
-def not_repeatable(noun: str, again: Run, differences: list[Difference]) -> Verification | None:
+def not_repeatable(
+    noun: str, truth: Way, again: Run, differences: list[Difference]
+) -> Verification | None:
     side_effect = "something that an earlier run left behind, such as a file or a lazy module"
     if again.error is not None:
         summary = f"No verdict: the {noun} failed when it was run again."
@@ -72,7 +88,7 @@ def not_repeatable(noun: str, again: Run, differences: list[Difference]) -> Veri
         return None
     return Verification(
         2,
-        f"No verdict: the {noun} differs from itself when run twice, checkpointing off.",
+        f"No verdict: the {noun} differs from itself when run twice, {_TRUTHS[truth]}.",
         differences,
         cause=f"a seed from the clock or the system, data that moves on, or {side_effect}.",
         advice="give it fixed seeds, the same data and a fresh start each time.",
@@ -109,7 +125,7 @@ def never_recomputed(noun: str, longer: str, sites: list[str]) -> Verification:
     )
 
 
-def never_finite(noun: str, plain: Run) -> Verification | None:
+def never_finite(noun: str, truth: Way, plain: Run) -> Verification | None:
     """Gradients that have overflowed in every run look alike, whether they are right or not."""
     moments = [
         [r.sketch for r in seen.readings.values() if r.kind is Kind.GRADIENT and r.sketch]
@@ -121,6 +137,6 @@ def never_finite(noun: str, plain: Run) -> Verification | None:
         return None
     return Verification(
         2,
-        f"No verdict: the gradients of the {noun} are not finite, even with checkpointing off.",
+        f"No verdict: the gradients of the {noun} are not finite, even {_TRUTHS[truth]}.",
         advice="under a GradScaler, start from a lower scale. Else cure the overflow or NaN first.",
     )

@@ -22,16 +22,23 @@ from .. import __version__
 from .._audit import ledger
 from .._patch import auditing, divert
 from .._patch.edits import assign
+from .._patch.imports import when_imported
 from .._report import Report
 from .._route import Engine
+from .._tiles.differentiate import is_differentiating_a_tile
 from .._torch.compiler import is_tracing, never_compiled
 from .._torch.devices import accelerator_type
 from .._torch.engine import ENGINE_ENTRY, current_backward_id, engine_call_facts, graph_dtypes
-from .._torch.watching import deterministic_kernels, direct_backwards_through
+from .._torch.watching import (
+    INDUCTOR_CONFIG,
+    deterministic_kernels,
+    direct_backwards_through,
+    make_inductor_deterministic,
+)
 from .observer import Observer
 from .records import Observation, Recording, Way
 
-_ENGINES = {Way.PLAIN: Engine.PLAIN, Way.TORCH: Engine.ORIGINAL, Way.OURS: None}
+_ENGINES = {Way.PLAIN: Engine.PLAIN, Way.TORCH: Engine.ORIGINAL, Way.ALONE: Engine.ORIGINAL}
 # This many backward calls count as a step even if no optimizer steps, so that every run ends.
 _LONGEST_ACCUMULATION = 256
 
@@ -49,9 +56,13 @@ class Recorder:
         self._in_backward: set[int] = set()  # the threads, since backward() passes both wrappers
 
     @contextmanager
-    def watching(self, way: Way) -> Iterator[None]:
-        """Record what the process does inside the block."""
-        with divert(_ENGINES[way]), self._report, deterministic_kernels(), ExitStack() as undo:
+    def watching(self, way: Way, is_strict: bool) -> Iterator[None]:
+        """Record what the process does inside the block. See ``deterministic_kernels``."""
+        routed = divert(_ENGINES.get(way), has_tiles=way is Way.FIT)
+        with routed, self._report, deterministic_kernels(is_strict), ExitStack() as undo:
+            if is_strict:
+                ask = functools.partial(make_inductor_deterministic, undo)
+                when_imported(undo, INDUCTOR_CONFIG, ask)
             if way is Way.TORCH:  # The audit tells which call is at fault, and so whose checkpoint.
                 undo.enter_context(auditing())
                 self._is_audited = True
@@ -84,7 +95,7 @@ class Recorder:
     def _counting(self, engine: Callable[..., object]) -> Callable[..., object]:
         @never_compiled
         def counted(*args: object, **kwargs: object) -> object:
-            if is_tracing():
+            if is_tracing() or is_differentiating_a_tile():
                 return engine(*args, **kwargs)
             if current_backward_id() != -1:
                 self.recording.nested_backward = True

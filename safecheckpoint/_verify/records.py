@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .._report import RowData
 
-# The same as in _report, which imports torch.
+# The same as in _report and _tiles, which import torch.
 LEFT_ALONE = "its own backward"
+TILED = ("a loss in tiles", "an MLP in tiles")
 
 
 class Way(enum.Enum):
@@ -20,6 +21,10 @@ class Way(enum.Enum):
     PLAIN = "checkpointing off"
     TORCH = "torch's checkpoint"
     OURS = "safecheckpoint"
+    # Those of ``verify --fit``.
+    ALONE = "the program alone"
+    FIT = "--fit"
+    FIT_WITHOUT_TILES = "--fit without tiles"
 
 
 class Kind(enum.Enum):
@@ -112,6 +117,15 @@ class Run:
     def rows(self) -> list[RowData]:
         """The checkpointed calls of all processes."""
         return [row for recording in self.recordings.values() for row in recording.rows]
+
+    @property
+    def has_tiles(self) -> bool:
+        return any(row["engine"] in TILED for row in self.rows)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the compiler planned a recompute."""
+        return any("compil" in row["engine"] for row in self.rows)
 
     @property
     def at_fault(self) -> list[RowData]:

@@ -7,10 +7,8 @@ Restoring writes only what has changed, so whatever the step did not use is neve
 
 from __future__ import annotations
 
-import copy
 import functools
 import gc
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +19,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._base.parts import CONTAINERS, parts
 from .._base.tensors import readable
+from .._state import tables
 from .._state.streams import stream_of
 from .._torch.modes import unobserved
 from .streams import global_streams
@@ -74,15 +74,11 @@ class Rollback:
             return [*value.parameters(), *value.buffers()]
         if issubclass(kind, _OWNERS):
             return (vars(value),)
-        if issubclass(kind, dict):
-            items = list(dict.items(value))
-            self._restores.append(functools.partial(_restore_dict, value, items))
-            return [item for _, item in items]
-        if kind in (list, set, deque):
-            self._restores.append(functools.partial(_restore_items, value, copy.copy(value)))
+        if issubclass(kind, CONTAINERS):
+            self._restores.append(functools.partial(_restore_table, value, tables.read(value)))
         elif (stream := stream_of(value)) is not None:
             self._restores.append(functools.partial(stream.write, stream.read()))
-        return value if kind in (list, tuple, deque) else ()
+        return [item for _, item in parts(value)] if issubclass(kind, (tuple, *CONTAINERS)) else ()
 
     def _save_tensor(self, tensor: Tensor) -> Iterable[object]:
         if nn.parameter.is_lazy(tensor) or not tensor.is_leaf:
@@ -140,17 +136,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _restore_dict(live: dict[object, object], items: list[tuple[object, object]]) -> None:
-    now = dict.items(live)
-    if [(id(key), id(item)) for key, item in now] != [(id(key), id(item)) for key, item in items]:
-        live.clear()
-        for key, item in items:
-            live[key] = item
-
-
-def _restore_items(
-    live: list[object] | set[object] | deque[object], items: Iterable[object]
-) -> None:
-    if list(map(id, live)) != list(map(id, items)):
-        live.clear()
-        (live.update if isinstance(live, set) else live.extend)(items)
+def _restore_table(table: object, contents: tables.Contents) -> None:
+    for key, old, _ in tables.differences(contents, tables.read(table)):
+        tables.write(table, key, old)

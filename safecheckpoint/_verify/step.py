@@ -16,11 +16,12 @@ from torch.optim import Optimizer
 
 from .._base.tensors import tensors_in
 from . import variables
-from .judge import Subject, judge
+from .judge import judge
 from .observer import Observer
 from .recorder import Recorder
 from .records import Run, Way
 from .rollback import Rollback, training_objects
+from .runs import Subject
 from .verification import Verification
 
 _CURE = "call safecheckpoint.patch() before training, or import checkpoint from safecheckpoint."
@@ -52,13 +53,17 @@ def verify(step: Callable[[], object]) -> Verification:
 
 
 def _run(
-    step: Callable[[], object], owners: list[nn.Module | Optimizer], rollback: Rollback, way: Way
+    step: Callable[[], object],
+    owners: list[nn.Module | Optimizer],
+    rollback: Rollback,
+    way: Way,
+    is_strict: bool,
 ) -> Run:
     recorder, error = Recorder(Observer(owners)), None
     try:
         rollback.clear_gradients()
         torch.compiler.reset()  # Compiled code has the way in which it was traced built in.
-        with warnings.catch_warnings(), recorder.watching(way):
+        with warnings.catch_warnings(), recorder.watching(way, is_strict):
             warnings.simplefilter("default")  # A test's filter would make a warning a failure.
             try:
                 results: list[Tensor] = tensors_in(step())

@@ -34,7 +34,7 @@ def found(audited, name, kind):
 def test_the_results_are_those_of_the_unpatched_run(audited):
     unpatched = python(PROGRAMS).stdout
     assert "Traceback" not in audited[0].stderr
-    assert audited[0].stdout == unpatched and len(unpatched.splitlines()) == 18
+    assert audited[0].stdout == unpatched and len(unpatched.splitlines()) == 19
 
 
 @pytest.mark.parametrize("name", ["Router", "ReentrantRouter", "Composed"])
@@ -74,6 +74,7 @@ def test_state_below_an_attribute_and_behind_a_flag(audited):
 
 def test_harmless_programs_have_no_finding(audited):
     harmless = {"SetAgain", "Stashing", "CountsAfterItsLastSave", "Recurrent", "Differentiating"}
+    harmless.add("Cosine")
     assert not harmless & {finding["name"] for finding in audited[1]["findings"]}
     assert audited[1]["recomputes"] >= 15 * 8
 

@@ -210,6 +210,30 @@ def test_caches_stay_and_native_changes_are_named(work, tmp_path):
     assert (work / "target").read_text() == "last.pt"
 
 
+def test_a_new_checkpoint_gets_the_inode_of_a_file_that_native_code_has_replaced(work):
+    program = """
+        for n in range(10):
+            os.system(f"echo new > trace.tmp; mv trace.tmp trace{n}")
+            Path("shard.tmp").write_text("half trained")
+            os.replace("shard.tmp", f"shard{n}")
+    """
+    for n in range(10):
+        (work / f"trace{n}").write_text("old")
+        (work / f"shard{n}").write_text("mine")
+    before = state(work)
+    verify(work, program)
+    after = state(work)
+    assert after.keys() == before.keys()
+    assert all(after[path] == before[path] for path in before if "trace" not in path.name)
+
+
+def test_a_file_that_native_code_has_moved_over_another_is_set_aside(work):
+    done = verify(work, 'Path("best.pt").write_text("new"); os.system("mv last.pt best.pt")')
+    (moved,) = work.glob("set-aside-*/best.pt")
+    assert (moved.read_text(), (work / "best.pt").read_text()) == ("last.pt", "best.pt")
+    assert moved.parent.name in done.stderr
+
+
 @pytest.mark.slow
 def test_a_script_that_resumes_and_saves_with_torch_gets_a_verdict(work):
     program = """
@@ -218,6 +242,9 @@ def test_a_script_that_resumes_and_saves_with_torch_gets_a_verdict(work):
         net = torch.nn.Linear(2, 2)
         net.load_state_dict(torch.load("last.pt"))
         torch.jit.save(torch.jit.script(net), "log")
+        with torch.profiler.profile() as profile:
+            net(torch.ones(2))
+        profile.export_chrome_trace("runs/1/a b")
         optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
         while True:
             checkpoint(net, torch.ones(2), use_reentrant=False).sum().backward()

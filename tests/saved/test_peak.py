@@ -68,6 +68,24 @@ def test_it_keeps_nothing_at_first_and_then_what_fits(device, peak):
     assert counts[4] <= LAYERS * 2 / 3 and device.highest <= 1000 * ROW
 
 
+def test_the_workspace_of_cudnns_search_does_not_use_up_the_budget(device, monkeypatch):
+    monkeypatch.setattr(memory, "may_search_kernels", lambda _: True)
+    monkeypatch.setattr(memory, "reset_high_water_mark", lambda _: setattr(device, "mark", 0))
+    peak = budget(peak=1000 * ROW)
+
+    def step(has_new_shape=False):
+        with report() as seen:
+            with peak:
+                loss = device.forward(100)
+                device.touch(1500 * ROW * has_new_shape)
+            loss.backward()
+        return seen.rows[0]["recomputed"]
+
+    for _ in range(2):  # The second time is as for the short batch at the end of an epoch.
+        step(has_new_shape=True)
+        assert [step() for _ in range(6)][-1] <= LAYERS * 2 / 3 and device.mark <= 1000 * ROW
+
+
 def test_with_room_for_everything_nothing_is_recomputed(device):
     assert [device.step("100%", rows=50) for _ in range(2)] == [LAYERS, 0]
 

@@ -37,6 +37,7 @@ REWOUND = {
             "cpu_allow_fp16_reduced_precision_reduction", "cublas_allow_fp16_accumulation",
             "cublas_allow_bf16_reduced_precision_reduction", "cublas_allow_tf32",
             "cublas_allow_fp16_reduced_precision_reduction", "cudnn_allow_tf32", "cudnn_benchmark",
+            "cublaslt_prefer_grouped_gemm",
             "cudnn_deterministic", "cudnn_enabled", "deterministic_algorithms",
             "deterministic_fill_uninitialized_memory", "graph_executor_optimize",
             "math_sdp_allow_fp16_bf16_reduction", "miopen_immediate", "mkldnn_deterministic",

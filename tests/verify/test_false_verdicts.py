@@ -1,15 +1,19 @@
 """Steps on which verify used to clear a fault, or to blame noise on a checkpoint."""
 
+import array
 import itertools
 import time
 
 import pytest
 import torch
+import torch._inductor.config as inductor
 from helpers import leaf, mlp
 from own_checkpoints import bare, named
+from tiles.language_model import Model, batch, flat_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import safecheckpoint
 from safecheckpoint import verify
 
 
@@ -150,9 +154,47 @@ def test_deterministic_kernels_are_asked_for_during_the_runs_only():
 
     def step():
         assert torch.are_deterministic_algorithms_enabled()
+        assert not torch.is_deterministic_algorithms_warn_only_enabled()
+        assert getattr(inductor, "deterministic", True)
         step_through(net)()
 
-    assert verify(step) and not torch.are_deterministic_algorithms_enabled()
+    result = verify(step)
+    assert result and not result.notes and not torch.are_deterministic_algorithms_enabled()
+    assert not getattr(inductor, "deterministic", False)
+
+
+def test_an_operator_that_has_no_deterministic_kernel_still_runs():
+    net = mlp()
+
+    def step():
+        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
+        step_through(net)()
+
+    result = verify(step)
+    assert result and "no deterministic kernel" in result.notes[0]
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+def test_a_model_whose_head_is_deferred(norm):
+    """The tiles call autograd in the forward, which used to count as the first backward."""
+    model = Model()
+    model.layers[0].append(norm(7 if norm is nn.BatchNorm1d else 8))
+    safecheckpoint.apply(model, where=list(model.layers).__contains__, head=True)
+    tokens, targets = batch()
+    result = verify(lambda: flat_loss(model(tokens), targets).backward())
+    assert result.exit_code == int(norm is nn.BatchNorm1d), result
+    assert {each.kind for each in result.differences} <= {"buffer"}
+
+
+def test_an_array_that_is_updated_twice():
+    net = nn.Sequential(mlp(), Router("self.stats['seen'][0] += 1"))
+
+    def step():
+        net[1].stats["seen"] = array.array("i", [0])
+        step_through(net)()
+
+    (difference,) = verify(step).differences
+    assert difference.text == "1.stats['seen'] is 2, and should be 1"
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])

@@ -18,19 +18,22 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..._verify.judge import Subject, judge
+from ..._verify.judge import judge
+from ..._verify.judge_fit import judge_fit
+from ..._verify.runs import Subject
 from ..._verify.verification import Verification
 from .. import program
 
-SUMMARY = "find out whether torch's checkpoint changes a program's result"
+SUMMARY = "find out whether torch's checkpoint, or --fit, changes a program's result"
 TAKE_A_VALUE = ("--steps", "--json")
 
 _DESCRIPTION = f"""\
 Run an unchanged program with checkpointing off, with safecheckpoint and with
 torch's checkpoint, from the same seeds, and compare its gradients, parameters,
-buffers, modules' attributes and random streams.
+buffers, modules' attributes and random streams. With --fit, compare the program
+under run --fit with the program alone.
 
-The program runs three times or more, and each run is stopped after a few steps.
+The program runs several times, and each run is stopped after a few steps.
 Files that it changes through Python or torch.save are put back after each run.
 Its other side effects, such as uploads, happen each time.
 
@@ -38,15 +41,18 @@ Its other side effects, such as uploads, happen each time.
 
 _EXIT_CODES = """\
 exit codes:
-  0  torch's checkpoint gives the plain result here
+  0  torch's checkpoint, or with --fit that flag, gives the plain result here
   1  torch's checkpoint changes the result, and safecheckpoint does not
   2  no verdict; the output says why
-  3  safecheckpoint differs from the plain result; please report that"""
+  3  safecheckpoint or --fit differs from the plain result"""
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--steps N] [--json FILE] PROGRAM [args]"
+    parser.usage = "%(prog)s [--fit] [--steps N] [--json FILE] PROGRAM [args]"
     parser.description, parser.epilog = _DESCRIPTION, _EXIT_CODES
+    parser.add_argument(
+        "--fit", action="store_true", help="compare the program under --fit with the program alone"
+    )
     parser.add_argument(
         "--steps",
         type=_step_count,
@@ -65,7 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise program.ProgramError("this needs Linux or macOS. Call safecheckpoint.verify(step)")
     warnings: list[str] = []
     try:
-        verification = _judge(arguments.program, arguments.steps, warnings)
+        verification = _judge(arguments.program, arguments.steps, arguments.fit, warnings)
     except program.ProgramError:
         raise
     except Exception:  # Python would exit with 1, which is the verdict against torch.
@@ -78,24 +84,25 @@ def main(arguments: argparse.Namespace) -> int:
     return verification.exit_code
 
 
-def _judge(words: list[str], steps: int, warnings: list[str]) -> Verification:
+def _judge(words: list[str], steps: int, fits: bool, warnings: list[str]) -> Verification:
     """The warnings about files are also printed at once, since there may be no verdict."""
     # These import fcntl, which Windows does not have.
     from .launch import Launcher
     from .workspace import Workspace
 
     command = program.command_for(words)
-    cure = f"start it as: safecheckpoint run {shlex.join(words)}"
+    cure = f"start it as: safecheckpoint run {'--fit ' * fits}{shlex.join(words)}"
     print(
-        f"verify runs the program three times or more, up to step {steps}, and after each run "
-        "puts back the files that Python or torch.save changed.",
+        f"verify runs the program {'twice' if fits else 'three times'} or more, up to step "
+        f"{steps}, and after each run puts back the files that Python or torch.save changed.",
         file=sys.stderr,
     )
     workspace = Workspace()
     warnings += _warn(workspace.leftovers())
     longer = f"verify more steps, as with --steps {10 * steps}"
     try:
-        return judge(Subject(Launcher(command, steps, workspace).run, "program", cure, longer))
+        subject = Subject(Launcher(command, steps, workspace).run, "program", cure, longer)
+        return judge_fit(subject) if fits else judge(subject)
     finally:
         warnings += _warn(workspace.changes())
 

@@ -1,6 +1,6 @@
 """The files through which ``verify`` and the program's processes talk during one run.
 
-task.json         the way to run in, and the number of steps
+task.json         the way to run in, the number of steps, and whether determinism is strict
 journal.json      where the originals of files are kept, and which folders are left alone
 output            all that the program prints
 ID.group          locked while any Python process of that process group lives
@@ -30,12 +30,12 @@ class Folder:
         self.path = Path(path)
         self.output = self.path / "output"
 
-    def write_task(self, way: Way, steps: int) -> None:
-        (self.path / "task.json").write_text(json.dumps([way.name, steps]))
+    def write_task(self, way: Way, steps: int, is_strict: bool) -> None:
+        (self.path / "task.json").write_text(json.dumps([way.name, steps, is_strict]))
 
-    def read_task(self) -> tuple[Way, int]:
-        way, steps = json.loads((self.path / "task.json").read_text())
-        return Way[way], steps
+    def read_task(self) -> tuple[Way, int, bool]:
+        way, steps, is_strict = json.loads((self.path / "task.json").read_text())
+        return Way[way], steps, is_strict
 
     def mark(self, name: str, event: str) -> None:
         (self.path / f"{name}.{event}").touch()

@@ -36,7 +36,7 @@ class Launcher:
         self._command, self._steps, self._workspace = command, steps, workspace
         self._ways: list[Way] = []
 
-    def run(self, way: Way) -> Run:
+    def run(self, way: Way, is_strict: bool) -> Run:
         _show(f"run {len(self._ways) + 1}, {way.value}{' again' if way in self._ways else ''}:")
         self._ways.append(way)
         try:
@@ -45,7 +45,7 @@ class Launcher:
                 tempfile.TemporaryDirectory(prefix="verify-") as path,
             ):
                 folder = Folder(path)
-                folder.write_task(way, self._steps)
+                folder.write_task(way, self._steps, is_strict)
                 with self._workspace.protected(folder):
                     process = self._start(folder)
                     try:

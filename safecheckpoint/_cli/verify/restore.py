@@ -7,18 +7,22 @@ import filecmp
 import os
 import shutil
 import stat
-from collections.abc import Collection
+import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 
 from .journal import Entry, Journal, identity_of
 
+# Some of the user's files by identity, each with its path and its status before the run.
+Originals = Mapping[str, tuple[str, os.stat_result]]
 
-def restore(journal: Journal, uncopied: Collection[str]) -> dict[Entry, OSError]:
+
+def restore(journal: Journal, uncopied: Originals) -> dict[Entry, OSError]:
     """Returns what could not be put back.
 
     Args:
-        uncopied: the identities of the user's files that have no copy. A tool such as ``mv`` may
-            have moved one to a path that the program had made, and there it must stay.
+        uncopied: the user's files that have no copy. A tool such as ``mv`` may have moved one to a
+            path that the program had written, and it must not be removed from there.
     """
     entries = sorted(journal.entries().values())  # A folder comes before what is in it.
     for entry in reversed(entries):
@@ -34,15 +38,33 @@ def restore(journal: Journal, uncopied: Collection[str]) -> dict[Entry, OSError]
     return failures
 
 
-def _clear(entry: Entry, uncopied: Collection[str]) -> None:
+def _clear(entry: Entry, uncopied: Originals) -> None:
     """Remove what is at the path, unless it is the folder or the file that was there before."""
     _require_same_place(entry.path)
     status = os.lstat(entry.path)
     if stat.S_ISDIR(status.st_mode):
         if not stat.S_ISDIR(entry.mode):
             os.rmdir(entry.path)
-    elif not _is_same_file(entry) and identity_of(status) not in uncopied:
+    elif _is_same_file(entry):
+        return
+    elif not _may_be_the_users(status, uncopied):
         os.unlink(entry.path)
+    elif entry.mode:  # It makes room for the original. The last look for changes will name it.
+        folder, name = os.path.split(entry.path)
+        os.rename(entry.path, os.path.join(tempfile.mkdtemp(prefix="set-aside-", dir=folder), name))
+
+
+def _may_be_the_users(status: os.stat_result, uncopied: Originals) -> bool:
+    """A new file can get the inode of one that native code has replaced, as a profiler's trace."""
+    if (original := uncopied.get(identity_of(status))) is None:
+        return False
+    path, before = original
+    return stamp_of(status) == stamp_of(before) or not os.path.lexists(path)
+
+
+def stamp_of(status: os.stat_result | None) -> tuple[int, int] | None:
+    """What a move keeps, and a write changes."""
+    return None if status is None else (status.st_size, status.st_mtime_ns)
 
 
 def _put_back(entry: Entry, copy: str) -> None:

@@ -23,12 +23,14 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 
+from ..._fit import fit
 from ..._patch.adapters.file_writers import NATIVE_WRITERS
 from ..._patch.edits import assign
 from ..._patch.imports import when_imported
 from ..._torch.files import FILE_WRITERS
 from ..._verify.observer import Observer
 from ..._verify.recorder import Recorder
+from ..._verify.records import Way
 from .folder import VARIABLE, Folder
 
 _WAIT_FOR_RANKS_SECONDS = 60
@@ -46,12 +48,14 @@ def watch() -> None:
         assign(_watching, owner, name, _announcing(getattr(owner, name)))
     for module, name in NATIVE_WRITERS:
         when_imported(_watching, module, functools.partial(_make_announce, module, name))
-    way, steps = folder.read_task()
+    way, steps, is_strict = folder.read_task()
+    if way in (Way.FIT, Way.FIT_WITHOUT_TILES):
+        fit()
     _seed(int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else 0)
     # A data loader's workers would each make a folder for a socket, and leave it when killed.
     multiprocessing.current_process()._config["tempdir"] = str(folder.path)  # type: ignore[attr-defined]
     watcher = _Watcher(folder, steps)
-    _watching.enter_context(watcher.recorder.watching(way))
+    _watching.enter_context(watcher.recorder.watching(way, is_strict))
     atexit.register(watcher.at_exit)
 
 

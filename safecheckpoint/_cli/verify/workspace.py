@@ -19,7 +19,7 @@ from pathlib import Path
 from ..program import ProgramError
 from .folder import Folder
 from .journal import Entry, Journal, identity_of, is_left_alone, is_within
-from .restore import restore
+from .restore import restore, stamp_of
 
 _PREFIX = ".safecheckpoint-verify-"
 _MOST_LISTED = 100_000  # The working folder may hold a whole data set.
@@ -46,7 +46,11 @@ class Workspace:
         """Undo what the block's processes do to files. They must all have ended by its end."""
         # What a native library has left in an earlier run is not the user's.
         originals = set(map(identity_of, self._before.values()))
-        at_start = originals.intersection(map(identity_of, self._listing().values()))
+        at_start = {
+            identity: (path, status)
+            for path, status in self._listing().items()
+            if (identity := identity_of(status)) in originals
+        }
         place = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._home)).resolve()
         left_alone = [*self._caches, str(folder.path.resolve())]
         (place / "log").touch()
@@ -61,7 +65,7 @@ class Workspace:
             yield
         finally:
             copied = {entry.identity for entry in journal.entries().values()}
-            failures = restore(journal, at_start - copied)
+            failures = restore(journal, {k: v for k, v in at_start.items() if k not in copied})
             os.close(lock)
             if failures:
                 lines = [f"{_where(place, e)} ({error.strerror})" for e, error in failures.items()]
@@ -98,7 +102,7 @@ class Workspace:
         names = [
             repr(os.path.relpath(path, self._root))
             for path, status in sorted({**self._before, **now}.items())
-            if _stamp(self._before.get(path)) != _stamp(now.get(path))
+            if stamp_of(self._before.get(path)) != stamp_of(now.get(path))
             and identity_of(status) not in our_output
         ]
         if names:
@@ -142,10 +146,6 @@ def _caches(root: str) -> list[str]:
     paths = (os.path.expanduser(os.path.expandvars(each)) for each in _CACHES)
     folders = (os.path.realpath(path) for path in paths if "$" not in path)
     return [folder for folder in folders if not is_within(root, folder)]
-
-
-def _stamp(status: os.stat_result | None) -> tuple[int, int] | None:
-    return None if status is None else (status.st_size, status.st_mtime_ns)
 
 
 def _where(place: Path, entry: Entry) -> str:
