@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md, and draw its plot."""
+"""Print the tables of docs/performance.md and docs/fitting.md, and draw their plots."""
 
 import argparse
 import contextlib
@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 import safecheckpoint
 from safecheckpoint._patch import auditing
 
-from . import depth, fitting, tiles, workloads
+from . import depth, fitting, jobs, tiles, workloads
 from .measure import interleaved_times, median_ratio, tensor_memory, time_of
 
 TORCH, PLAIN, OURS = "torch", "no checkpointing", "safecheckpoint"
@@ -177,6 +177,8 @@ TABLES = {
     "ample": ample_table,
     "audit": audit_table,
     "budget": budget_table,
+    "jobs": jobs.table,
+    "length": jobs.length_table,
     "tiles": tiles.table,
     "depth": lambda options: depth.table(),
 }
@@ -187,7 +189,7 @@ def main():
     parser.add_argument("--only", choices=TABLES, action="append", help="may be repeated")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--plot", type=Path, help="where to save the plot of the budgets")
+    parser.add_argument("--plots", type=Path, help="the folder for budget.png and length.png")
     parser.add_argument("--offline", action="store_true", help="skip the model that is downloaded")
     budgets = parser.add_argument_group("the budget table")
     budgets.add_argument("--stack", choices=fitting.STACKS, action="append", help="may be repeated")

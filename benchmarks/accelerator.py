@@ -19,13 +19,13 @@ ROOT = Path(__file__).resolve().parent.parent
 SECONDS = 570  # for one part
 
 _PYTEST = "-m pytest -q -rfEs --tb=short -p no:cacheprovider"
-_TESTS = "tests/test_accelerator.py tests/saved/test_recipes.py tests/base/test_scope.py"
+_TESTS = "tests/call/test_accelerator.py tests/saved/test_recipes.py tests/base/test_scope.py"
 _TABLES = "-m benchmarks --offline --no-partitioner"
 # The interpreter's arguments for each part: in full, and in the short form.
 PARTS = {
     "tests": (
-        f"{_PYTEST} -m '' {_TESTS} tests/test_repro.py",
-        f"{_PYTEST} tests/test_accelerator.py",
+        f"{_PYTEST} -m '' {_TESTS} tests/package/test_repro.py",
+        f"{_PYTEST} tests/call/test_accelerator.py",
     ),
     "llama": ("-m benchmarks.training llama", "-m benchmarks.training llama --steps 20"),
     "experts": ("-m benchmarks.training experts", "-m benchmarks.training experts --steps 20"),

@@ -144,8 +144,8 @@ def table(peers, options):
         for point in results[title]:
             cells = f"{point.peak:.0%}", f"{point.repeated:.0%}", f"{point.time:.2f}"
             yield title, point.setting or point.way, *cells
-    if options.plot:
-        draw(results, options.plot)
+    if options.plots:
+        draw(results, options.plots / "budget.png")
 
 
 def draw(results, path):

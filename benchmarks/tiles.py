@@ -28,12 +28,6 @@ def llama(words, width, wide, layers):
     return LlamaForCausalLM(LlamaConfig(vocab_size=words, num_hidden_layers=layers, **sizes))
 
 
-def distilgpt2():
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-
-
 def logits_of(model, text):
     return model(text[:, :-1], use_cache=False).logits
 
@@ -49,11 +43,6 @@ def fused_cross_entropy(model, text):
     return functional.linear_cross_entropy(hidden, weight, text[:, 1:].flatten(), options=options)
 
 
-def log_probabilities(model, text):
-    scores = logits_of(model, text).log_softmax(-1).gather(-1, text[:, 1:, None]).mean((1, 2))
-    return -functional.logsigmoid(scores[::2] - scores[1::2]).mean()
-
-
 def z_loss_and_accuracy(model, text):
     logits, targets = logits_of(model, text).flatten(0, 1), text[:, 1:].flatten()
     accuracy = (logits.argmax(-1) == targets).float().mean()
@@ -65,10 +54,8 @@ SMALL = "Llama: 8 layers of width 256, 16,000 words", functools.partial(llama, 1
 LONG = "Llama: 3 layers of width 128, MLP of 1,024", functools.partial(llama, 256, 128, 1024, 3)
 JOBS = [  # a model, the shape of the batch, a loss, and the other way to try
     (*SMALL, (8, 256), cross_entropy, FUSED),
-    (*SMALL, (8, 256), log_probabilities, None),
     (*SMALL, (8, 256), z_loss_and_accuracy, None),
     (*LONG, (1, 4096), cross_entropy, BY_HAND),
-    ("distilgpt2", distilgpt2, (8, 256), cross_entropy, FUSED),
 ]
 
 
@@ -116,8 +103,6 @@ def steps_of(model, text, loss, other):
 def table(options):
     yield "Model", "Tokens", "Loss", "Way", "Peak", "Ratio", "Time", "Ratio"
     for title, build, (batch, length), loss, other in JOBS:
-        if options.offline and build is distilgpt2:
-            continue
         model = build().train().to(options.device)
         text = torch.randint(model.config.vocab_size, (batch, length + 1), device=options.device)
         steps = steps_of(model, text, loss, other)

@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 with transformers' Trainer and LoRA, and print the peak of memory.
 
-This is an ordinary script, without any checkpointing. To make it fit, change only the command:
+This is an ordinary script that does not checkpoint. To make it fit, change only the command:
 
     safecheckpoint run --fit examples/lora.py
 """
@@ -45,6 +45,9 @@ def main():
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
+    parser.add_argument(
+        "--switch", action="store_true", help="turn on transformers' own checkpointing, to compare"
+    )
     args = parser.parse_args()
 
     logging.set_verbosity_error()
@@ -58,6 +61,7 @@ def main():
             folder,
             per_device_train_batch_size=args.batch_size,
             num_train_epochs=1,
+            activation_checkpointing=args.switch,
             learning_rate=1e-3,
             save_strategy="no",
             disable_tqdm=True,

@@ -1,4 +1,4 @@
-"""safecheckpoint selftest. tests/test_package.py runs it from an installed wheel."""
+"""safecheckpoint selftest. tests/package/test_package.py runs it from an installed wheel."""
 
 import pytest
 from helpers import python

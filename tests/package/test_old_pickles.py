@@ -9,6 +9,7 @@ from helpers import ROOT, assert_same, leaf, plain, recomputes
 
 import safecheckpoint
 
+HERE = ROOT / "tests" / "package"
 # For each module of that release: the public names that it defined.
 OLD_HOMES = {
     "_budget": ["budget"],
@@ -48,7 +49,7 @@ def model():
     Its attributes ``checkpoint`` and ``reentrant_checkpoint`` hold those functions. ``limits`` is
     ``limits(5)``, and ``report`` has counted one call.
     """
-    return torch.load(ROOT / "tests" / "model_saved_by_0.1.0.pt", weights_only=False)
+    return torch.load(HERE / "model_saved_by_0.1.0.pt", weights_only=False)
 
 
 @pytest.mark.parametrize("attribute", ["checkpoint", "reentrant_checkpoint"])
@@ -77,7 +78,7 @@ def test_a_model_that_was_saved_after_apply():
     """
 
     def program(ckpt):
-        net = torch.load(ROOT / "tests" / "model_saved_by_0.2.0.pt", weights_only=False)
+        net = torch.load(HERE / "model_saved_by_0.2.0.pt", weights_only=False)
         assert net.handle.names == ["0", "1"]
         assert [row["recomputed"] for row in net.report.rows] == [2, 1] and str(net.report)
         assert net.report.to_dict()["memory"] is None
