@@ -27,14 +27,14 @@ _NONE: Mapping = {}
 @dataclass(eq=False, slots=True)
 class Arguments:
     ids: tuple[int, ...]  # of the values
-    keywords: tuple[str, ...]  # of the last values
+    keywords: tuple[str, ...]  # the names of the trailing values, which are passed by keyword
     # The tensors that are passed by position. torch refuses one that has since changed in place.
     inputs: list[Tensor]
-    input_ids: list[int]  # theirs, also where only a version counter is left in their place
+    input_ids: list[int]  # the inputs' ids, even after ``let_go`` has left only version counters
     versions: list[int]
     # The tensors for which the recompute gets a new one, by id.
     substituted: Mapping[int, FrozenTensor]
-    packed: Mapping[int, int]  # the addresses of those that went through a pack hook
+    packed: Mapping[int, int]  # by id, the addresses of tensors that went through a pack hook
 
     @classmethod
     def of(
@@ -49,7 +49,7 @@ class Arguments:
         return cls(tuple(map(id, values)), tuple(kwargs), inputs, *marks, _NONE, _NONE), values
 
     def to_record(self, values: Sequence[object]) -> list[tuple[object, Role]]:
-        """Of an input that needs a gradient, only the version matters."""
+        """The values to record. Of an input that requires grad, only the version matters."""
         found: list[tuple[object, Role]] = []
         for value in values[1:]:
             if not (id(value) in self.input_ids and value.requires_grad):  # type: ignore[attr-defined]
@@ -57,7 +57,7 @@ class Arguments:
         return [*found, (values[0], OWNED)]
 
     def tensors(self, record: Record) -> dict[int, Tensor]:
-        """All that are among the values, also in containers, by id."""
+        """The tensors among the arguments, including those inside containers, by id."""
         found = {id(tensor): tensor for tensor in self.inputs}
         for part in record.parts[:1]:
             pairs = zip(part.tensors.tensors, part.tensors.roles, strict=True)
@@ -74,9 +74,10 @@ class Arguments:
         return functools.partial(values[0], *values[1:end], **kwargs)
 
     def substitute(self, record: Record, packs: bool, detaches: bool) -> list[Tensor]:
-        """Hooks around the call may move a tensor away, so nothing else may hold it.
+        """Choose the tensors that the recompute gets stand-ins for. Returns the packed ones.
 
-        And the executor's recompute must start a graph of its own. Returns the packed tensors.
+        ``packs``: saved-tensor hooks around the call may offload a tensor, so nothing else may hold
+        it. ``detaches``: the executor's recompute must start a graph of its own.
         """
         self.substituted, self.packed = substituted, packed = {}, {}
         tensors = self.tensors(record)
@@ -105,7 +106,7 @@ class Arguments:
         return None
 
     def let_go(self, written: Container[Entry]) -> dict[int, FrozenTensor]:
-        """The tensors to freeze. One that the forward wrote is rewound, so is given itself."""
+        """The tensors to freeze. One that the forward wrote is rewound in place instead."""
         frozen = {k: v for k, v in self.substituted.items() if (k, VALUES) not in written}
         self.inputs = [version_counter_of(t) if id(t) in frozen else t for t in self.inputs]
         return frozen

@@ -39,12 +39,12 @@ class Attempt:
     replay: Replay
     function: functools.partial[object]  # with its arguments. The engine passes it to ``run``.
 
-    # The engine fills these in, and the ``evidence``.
+    # The engine fills in these fields, and ``evidence``.
     saved: Mapping[int, Tensor] = {}  # by slot
     outputs: Sequence[Tensor] | None = None  # None if it stopped early
     was_cut_off = False  # whether it was stopped although ``replay.is_midway()``
 
-    # What came of it.
+    # The outcome of the attempt.
     result: object = None  # what the engine returned
     error: Exception | None = None
     finding = Finding.SAME  # as far as is known: on an accelerator the verdict may be deferred
@@ -60,7 +60,7 @@ class Attempt:
     ) -> None:
         """``unpacked`` has the arguments that went through saved-tensor hooks, by id."""
         self.call, self.unpacked = call, unpacked
-        self.is_first, self.must_finish = is_first, must_finish  # or else it may stop early
+        self.is_first, self.must_finish = is_first, must_finish  # must_finish: no early stop
         self.evidence = Evidence(call.check.blank())
 
     def make(
@@ -70,14 +70,18 @@ class Attempt:
         tried: Sequence[Way],
         way: Way | None = None,
     ) -> None:
-        """Only one that is accepted leaves a trace. Today's state comes back after Ctrl-C too."""
+        """Run the attempt. Its writes may stand only if ``accepts`` returns True.
+
+        Today's state is restored even after Ctrl-C.
+        """
         call, owner, replay = self.call, locks.this_thread.owner, None
         claim = locks.Claim(owner, self._all_that_may_change)
         was_recomputing, had_threads = owner.is_recomputing, is_multithreading_enabled()
         try:
             locks.acquire(claim)
             with unobserved():
-                if call.one_pass is None:  # Else it has a copy, or the check will tell.
+                # Under rule 9 a changed input has a copy, or the check will notice the change.
+                if call.one_pass is None:
                     call.arguments.refuse_changes(call.site, call.writes.entries, self.unpacked)
                 replay = self.replay = Replay(call, self.unpacked, tried, way)
                 taken, settings = replay.rewind()
@@ -130,7 +134,7 @@ class Attempt:
             return replay.run(function)
 
     def _memory_at_risk(self) -> set[int]:
-        """Of the written tensors whose values or versions will be others once that is undone."""
+        """The ``memory_key`` of each tensor whose values or version the undo will change."""
         replay = self.replay
         found = [] if replay.loads_weights else list(replay.writes.uncopied)
         for entry, write in replay.writes.entries.items():
@@ -147,7 +151,7 @@ class Attempt:
         return clues.of(self.replay)
 
     def _judge(self) -> None:
-        """Rule 3."""
+        """Compare the recompute with the forward (rule 3), and classify what it wrote."""
         call, replay, evidence = self.call, self.replay, self.evidence
         check, samples = call.check, evidence.samples
         if self.error is None and samples is not None:
@@ -172,7 +176,7 @@ class Attempt:
             has_others_changes = not replay.changes.keys() <= replay.writes.entries.keys()
             is_odd = not {Effect.REPEAT, Effect.OUTPUT}.issuperset(effects.kinds.values())
             if is_odd and have_others_run(replay.surroundings.clocks):
-                # One that was stopped on its way may have left a push without its pop.
+                # A recompute that was cut short may have left a push without its pop.
                 if not (self.error or evidence.other_metadata or self.was_cut_off):
                     replay.maybe_anothers = effects.like_another_threads()
             elif is_odd:
@@ -182,7 +186,7 @@ class Attempt:
                 clues.warn_of_lasting_writes(replay, effects.of(Effect.STRAY))
 
     def _reach_verdict(self, verdict: Verdict) -> None:
-        """No choice, no wait: an accelerator's verdict can be left to the end of the backward."""
+        """Judge now only if that selects an attempt; else an accelerator's verdict is deferred."""
         plan = self.replay.plan
         can_wait = not plan.has_choice or self.call.memory.statistics.get(plan.statistics, False)
         if can_wait and verdict.would_wait and current_backward_id() != -1:

@@ -46,7 +46,7 @@ class Recomputer(enum.Enum):
 
 
 class Call:
-    # Few calls set these, so the others do not pay for them.
+    # Class-level defaults: few calls set these, so the others do not pay for them.
     writes = NO_WRITES
     is_sealed = False
     adds_hooks = False
@@ -104,7 +104,7 @@ class Call:
         self.row = None if locks.begin_forward() else _report.row_for(site)
 
     def _record(self, values: Sequence[object]) -> Record:
-        """Rule 1."""
+        """Record all the state that the call can reach (rule 1)."""
         memory = self.memory
         skips_hook = None if self.one_pass is None else self.one_pass.skips_hook
         searches_long_lists = bool(memory.copied) or not memory.has_had_backward
@@ -121,7 +121,7 @@ class Call:
         return record if self.has_members else self._record(values)
 
     def _follow(self, first: int) -> None:
-        """Take up the parts of the record from this one on."""
+        """Start tracking the record's parts from index ``first`` on."""
         record = self.stored.record
         if self.accelerator:
             is_close = None if self.hidden_writes is None else self.hidden_writes.is_close
@@ -177,7 +177,7 @@ class Call:
         has_users_function: bool,
         activation_bytes: Callable[[], int] = int,
     ) -> Obstacle | None:
-        """Call this unobserved. Returns why the forward cannot be run again.
+        """Call this inside ``unobserved()``. Returns why the forward cannot be run again, if so.
 
         ``held`` gives the ``memory_key`` of all that its graph holds; None if it has no graph.
         """
@@ -254,11 +254,11 @@ class Call:
 
     @property
     def restores_all(self) -> bool:
-        """Rule 9."""
+        """Whether everything in reach is rewound at once (rule 9)."""
         return self.one_pass is not None and not self.counts_on_recompute
 
     @property
     def can_retry(self) -> bool:
-        """Other ranks would not join in a second attempt, and only the check can ask for one."""
+        """Whether a retry is possible. It needs the check, and other ranks would not join it."""
         is_alone = not self.communicates and self.recomputer is not Recomputer.LIBRARY
         return is_alone and self.is_sealed and self.options.rewind and self.check.takes_samples()

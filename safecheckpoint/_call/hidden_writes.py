@@ -1,8 +1,8 @@
 """Writes through ``.data`` on an accelerator, which no version counter shows.
 
-Only their values do, and to read those the CPU must wait for the device. So a call site waits in
-its first step, and from then on only if it has been seen to write so. Any other call's samples are
-compared when its backward ends. It is then too late for anything but a warning.
+Only the values show such a write, and reading them synchronises. So a call site synchronises in its
+first step, and from then on only if it has been seen to write through ``.data``. Any other call's
+samples are compared when its backward ends, too late for anything but a warning.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ _Pending = tuple[Samples, Samples, dict[int, tuple[int, bool]]]
 
 
 def as_changes(writes: Writes, record: Record) -> Changes:
-    """What the forward wrote still differs at the recompute, which does not wait to see that."""
-    statistics = record.statistics()  # Those are rewound in any case.
+    """The forward's writes, as changes: assuming that they still differ avoids a sync."""
+    statistics = record.statistics()  # Statistics are rewound in any case.
     return {
         entry: Change(tensor, VALUES, clone, clone, OWNED)
         for tensor, clone in record.clones()
@@ -38,11 +38,11 @@ def as_changes(writes: Writes, record: Record) -> Changes:
 class HiddenWrites:
     def __init__(self, memory: SiteMemory) -> None:
         self._memory, self._pending = memory, list[_Pending]()
-        # Whether the forward's end waits for a close look.
+        # Whether the end of the forward synchronises to compare the values at once.
         self.is_close = memory.hides_writes or not memory.has_had_backward
 
     def look(self, before: Record, after: Record) -> Record:
-        """Returns ``after`` with samples. If the look is a close one, both have them on the CPU."""
+        """Returns ``after`` with samples. If ``is_close``, both records' are moved to the CPU."""
         if not before.samples():
             return after
         after = Record(after.depth, after.parts)

@@ -21,7 +21,7 @@ FEWEST_OFFLOADED_BYTES = 2**20  # Below that, the transfers cost more than the m
 _CAN_PIN = ("cuda", "xpu")  # Another backend may have no allocator for pinned memory.
 
 _inputs: Latest[Input] = Latest()  # by the id of the original
-_waiting: list[weakref.ref[Input]] = []  # those of the last call that may be offloaded
+_waiting: list[weakref.ref[Input]] = []  # the last call's inputs that may be offloaded
 
 
 class Input:
@@ -38,12 +38,12 @@ class Input:
             self._memory, self._is_copy = self._memory.clone(), True
 
     def fetch(self) -> Tensor:
-        """It has the original's strides, as other strides may select other kernels."""
+        """The tensor, with the original's strides, as other strides may select other kernels."""
         memory = self._unpack(self._packed) if self._memory is None else self._memory
         return memory if self._layout is None else memory.as_strided(*self._layout)
 
     def offload(self) -> int:
-        """Returns its size."""
+        """Move the tensor to the host. Returns the bytes moved."""
         if (memory := self._memory) is None:
             return 0
         kind = memory.device.type
@@ -54,7 +54,7 @@ class Input:
 
 
 def can_offload(tensor: Tensor) -> bool:
-    """Masks and tables of positions need no gradient, and all the layers share them."""
+    """Only tensors that require grad qualify: all layers share the masks and position tables."""
     is_large = _can_copy(tensor) and tensor.nbytes >= FEWEST_OFFLOADED_BYTES
     return is_large and tensor.requires_grad and not tensor.is_cpu
 
@@ -62,10 +62,11 @@ def can_offload(tensor: Tensor) -> bool:
 def inputs_for(
     tensors: Iterable[Tensor], saved: Container[int], output_bytes: int, offloads: bool
 ) -> list[tuple[Tensor, Input]]:
-    """Plain autograd forbids a write to those whose ids are ``saved``, so they need no copy."""
+    """The tensors to copy or offload. Autograd forbids writes to ``saved`` ones: no copy needed."""
     chosen = []
     for tensor in filter(_can_copy, tensors):
-        # One that needs no gradient and is larger than the outputs is a mask, and no running sum.
+        # A tensor that needs no gradient and is larger than the outputs is taken for a mask, not
+        # for a running sum as in ``x += block(x)``.
         may_be_written = tensor.requires_grad or tensor.nbytes <= output_bytes
         needs_copy = may_be_written and id(tensor) not in saved
         if needs_copy or (offloads and can_offload(tensor)):
@@ -74,7 +75,10 @@ def inputs_for(
 
 
 def offload_previous(chosen: Iterable[tuple[Tensor, Input]]) -> int:
-    """Returns the bytes moved. Only the next call shows whether a call's input is shared."""
+    """Offload the previous call's unshared inputs, and return the bytes moved.
+
+    This lags by one call, because only the next call shows whether an input is shared.
+    """
     previous = [reference() for reference in _waiting]
     _waiting[:] = [weakref.ref(held) for tensor, held in chosen if can_offload(tensor)]
     return sum(each.offload() for each in previous if each is not None and not each.is_shared)
@@ -97,7 +101,7 @@ def _input_for(tensor: Tensor, needs_copy: bool) -> Input:
 
 
 def _can_copy(tensor: Tensor) -> bool:
-    """Not a thin slice, such as one step of a sequence, which spans nearly all of that."""
+    """False for a thin slice such as ``x[:, t]``, whose copy would span nearly all of ``x``."""
     is_ordinary = readable(tensor) is tensor and not is_parameter(tensor)
     if not is_ordinary or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
         return False

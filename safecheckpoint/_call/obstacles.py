@@ -41,7 +41,7 @@ def changed_in_place(name: str) -> Obstacle:
 class Watch:
     """Looks out for what the record itself does not show, for the length of the forward."""
 
-    # Few calls have any of these.
+    # Class-level defaults, since few calls need these.
     _lazy: Sequence[Tensor] = ()
     _recurrent: Sequence[nn.Module] = ()
     _lengths: Sequence[tuple[object, int]] = ()  # of the containers too long to record
@@ -49,12 +49,12 @@ class Watch:
     def __init__(self, one_pass: OnePass | None) -> None:
         self._one_pass = one_pass
         self._leaves: list[Tensor] = []
-        self._gradients: list[Tensor | None] = []  # theirs
+        self._gradients: list[Tensor | None] = []  # each leaf's ``grad``
         self._versions: list[int] = []  # of the gradients that exist
 
     def follow(self, part: Part) -> None:
         reach, notes, leaves = part.reach, part.notes, part.reach.tensors
-        if notes.constants or notes.computed:  # A tensor that gets a graph must not be asked.
+        if notes.constants or notes.computed:  # Reading .grad of a non-leaf tensor would warn.
             leaves = [t for t in leaves if t.requires_grad and id(t) not in notes.computed]
         self._leaves += leaves
         self._gradients += (gradients := list(map(_gradient, leaves)))
@@ -82,8 +82,9 @@ class Watch:
                     return changed_in_place(names().of(change))
             elif is_unset(change.old) and is_a(change.new, nn.Parameter) and not is_distributed():
                 return _LAZY
-        # A region notices a backward() that asks for a saved tensor. This is for one that does not.
-        # Where several threads train one model, a new gradient may be another's doing.
+        # Detect a backward() inside the forward by its new gradients. The region itself notices
+        # only one that unpacks a saved tensor. Where several threads train one model, a new
+        # gradient may be another thread's.
         now = list(map(_gradient, self._leaves))
         if all(map(is_, now, self._gradients)):
             is_added = bool(self._versions) and _versions_of(now) != self._versions
@@ -118,7 +119,7 @@ def _versions_of(gradients: Sequence[Tensor | None]) -> list[int]:
 
 
 def _has_hidden_dropout(module: nn.RNNBase, held: Callable[[], Container[int]] | None) -> bool:
-    """Under autocast the graph holds a cast of the weights, and nothing tells that it has run."""
+    """Whether cuDNN dropout may have run. Under autocast assume so: the graph holds only casts."""
     if not rnn_dropout_is_hidden(module):
         return False
     if held is None or torch.is_autocast_enabled("cuda"):

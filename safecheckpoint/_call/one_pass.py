@@ -37,18 +37,20 @@ _MUTABLE = Form.TENSOR, Form.MODULE, Form.CONTAINER, Form.OBJECT, Form.ARRAY
 
 
 class OnePass:
-    """The maker of the call tells this what it sees the forward do."""
+    """What ``--fit`` has seen one forward do, beyond what the record shows."""
 
     obstacle: Obstacle | None = None
     has_moved_weights = False
-    # Whether it gives a weight other memory and then its own again, and must not stop in between.
+    # Whether the forward sets ``weight.data`` and then sets it back. A recompute must not stop in
+    # between.
     swaps_weights = False
-    long_lists: Sequence[tuple[list[object], int]] = ()  # that it appends to, with their lengths
+    # Lists too long to record that the forward appends to, with their earlier lengths.
+    long_lists: Sequence[tuple[list[object], int]] = ()
     _memories: Sequence[tuple[Tensor, Tensor]] = ()  # of the weights, as the forward left them
     offloaded_bytes = 0  # of the previous call's inputs
 
     def __init__(self, offloads: bool, skips_hook: Callable[[object], bool]) -> None:
-        """``skips_hook`` tells a sharding library's hooks, whose books must not be rewound."""
+        """``skips_hook`` recognises a sharding library's hooks, whose state must not be rewound."""
         self.offloads, self.skips_hook = offloads, skips_hook
         self._aliases: list[tuple[int, Tensor]] = []  # a weight's id, and a counter of ``.data``
         self._assigned: dict[int, tuple[Tensor, int]] = {}  # the weights, with their first address
@@ -64,7 +66,7 @@ class OnePass:
         return state
 
     def watch_large_tensors(self, record: Record) -> None:
-        """A sample misses a write to a few rows, which no version shows for NumPy or ``.data``."""
+        """Checksum large tensors: a write via NumPy or ``.data`` can evade versions and samples."""
         names_data = any(part.notes.names_data for part in record.parts)
         for tensors in (part.tensors for part in record.parts):
             for n in tensors.windows.keys() - tensors.memories.keys():
@@ -87,7 +89,7 @@ class OnePass:
     # ------------------------------------------------------------ when it has ended
 
     def unseen_writes(self, record: Record) -> Changes:
-        """Those through ``.data`` or NumPy, to the tensors that have no copy."""
+        """The writes through ``.data`` or NumPy to tensors that have no copy."""
         written = {key for key, counter in self._aliases if version_of(counter)}
         written.update(id(t) for t, before in self._checksums if _checksum_of(t) != before)
         assigned = self._assigned.values()
@@ -122,7 +124,7 @@ class OnePass:
         return self.obstacle
 
     def hold_weights(self, record: Record) -> None:
-        """The plain graph holds the weights' memory too, if it has saved a view of them."""
+        """Keep the weights' memory alive, as a plain graph would if it had saved views of them."""
         weights = filter(is_dense, filter(is_parameter, record.tensors()))
         self._memories = [(weight, weight.detach()) for weight in weights]
 
@@ -165,7 +167,7 @@ def _indirect_state(record: Record) -> IndirectState:
 
 
 def _cached_results(function: object) -> list[object]:
-    """Those of a ``functools.cache`` that can change, such as a collector or a table."""
+    """The mutable results in a ``functools.cache``, such as a collector or a table."""
     held = [each for each in gc.get_referents(function) if each is not vars(function)]
     *_, cache = (each for each in held if type(each) is dict)
     results = [*(each for each in held if each is not cache), *cache.values()]
@@ -179,7 +181,10 @@ def _cached_results(function: object) -> list[object]:
 
 
 def run_with(state: Mapping[object, object], function: Callable[[], T]) -> T:
-    """A device's thread has other values. Call this in a context that is then thrown away."""
+    """Run ``function`` with the forward's context variables and thread-local attributes.
+
+    Autograd's device threads have other values. Call this in a throwaway ``contextvars.Context``.
+    """
     with ExitStack() as undo:
         for holder, value in state.items():
             if isinstance(holder, ContextVar):

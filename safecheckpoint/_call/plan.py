@@ -17,10 +17,10 @@ from .writes import Way, Writes, has_no_copy, is_output, tensor_in, values_in
 class Plan(NamedTuple):
     way: Way
     rewound: Changes  # the entries that get the forward's values
-    left: Changes  # those that differ too, and keep today's
+    left: Changes  # the entries that differ too, but keep today's values
     untried: Sequence[Way]  # the ways that rewind other entries, and may still be tried
     has_choice: bool  # whether there is more than one way to try
-    # Tells the group of statistics, if nothing else differs and they are rewound at once.
+    # Identifies the group of statistics, if nothing else differs and they are rewound at once.
     statistics: Hashable = None
 
 
@@ -84,15 +84,15 @@ def _first_way(call: Call, writes: Writes) -> Way:
 
 def _first_way_to_rewind(entry: Entry, change: Change, writes: Writes, call: Call) -> Way | None:
     memory = call.memory
-    if change.key is REQUIRES_GRAD:  # It decides what is saved, so it counts as a setting.
+    if change.key is REQUIRES_GRAD:  # requires_grad decides what is saved, like a setting.
         return Way.AS_TORCH
     if has_no_copy(change):
         return None
     if call.restores_all:
         return None if change.role is Role.TAG and entry not in writes.entries else Way.AS_TORCH
     if (write := writes.entries.get(entry)) is not None:
-        # Code may act on every tenth call, and write something that has no copy (rule 7). But a
-        # counter at 0 may stand for set-up.
+        # Rewind a known counter at once: ``if self.calls % 10 == 0`` may guard a write that has no
+        # copy (rule 7). But not to 0, since ``if self.calls == 0`` may guard set-up.
         is_counter = memory.counters and write.before and counter_key(change) in memory.counters
         return Way.AS_TORCH if is_counter else write.way
     if entry in writes.outputs or entry in memory.second_pass_entries or change.role is Role.TAG:
@@ -123,7 +123,7 @@ def _is_variable(change: Change) -> bool:
 
 
 def counter_key(change: Change) -> Hashable:
-    """The same for that counter in each block of a model."""
+    """A key that the corresponding counters of all the blocks in a model share."""
     return kind_key(tensor_in(change)) if change.key is VALUES else change.key
 
 

@@ -34,7 +34,10 @@ def recompute_checked(call: Call, engine: Callable[[Attempt], T]) -> T:
 
 
 def recompute_if_exact(call: Call, engine: Callable[[Attempt], T]) -> T | None:
-    """The same for a region that still holds its activations, and so can do without (rule 6)."""
+    """Like ``recompute_checked``, but return None if the recompute is not exact.
+
+    This is for a region that still holds its activations, and so can do without (rule 6).
+    """
     return cast("T | None", _Recompute(call, engine, must_be_exact=True).result())
 
 
@@ -43,12 +46,12 @@ class _Recompute:
         self, call: Call, engine: Callable[[Attempt], object], must_be_exact: bool
     ) -> None:
         self._call, self._engine, self._must_be_exact = call, engine, must_be_exact
-        self._failed: list[Attempt] = []  # those of the current round
+        self._failed: list[Attempt] = []  # the failed attempts of the current round
         self._unpacked: dict[int, Tensor] = {}
         self._lets_outputs_decide = False  # whether this is the second round, which runs to the end
 
     def result(self) -> object:
-        if torch.is_inference_mode_enabled():  # The backward is under it, and would save nothing.
+        if torch.is_inference_mode_enabled():  # A recompute in inference mode would save nothing.
             with torch.inference_mode(False):
                 return self.result()
         call, started = self._call, time.perf_counter()
@@ -67,7 +70,8 @@ class _Recompute:
                 return None
             _enforce(call, attempt)
         finally:
-            for failed in self._failed:  # A traceback would hold these frames, and so all of this.
+            # A stored traceback would keep these frames and their tensors alive.
+            for failed in self._failed:
                 failed.error = None
         if call.row is not None:
             call.row.count_recompute(time.perf_counter() - started, list(attempt.rewound))
@@ -143,7 +147,7 @@ def _is_hopeless(attempt: Attempt) -> bool:
 
 
 def _rank(attempt: Attempt) -> tuple[int, ...]:
-    """The lower the better. Of two that are close, the one that rewinds less can do less harm."""
+    """Lower is better. Of two nearly exact attempts, the one that rewinds less is safer."""
     finding, way = attempt.finding, attempt.replay.plan.way
     is_cut_short = attempt.error is not None or bool(attempt.evidence.other_metadata)
     has_strayed = attempt.has_strayed and finding < Finding.DIFFERENT
@@ -172,7 +176,7 @@ def _remember(call: Call, attempt: Attempt) -> None:
         memory.way = plan.way
     if plan.has_choice:
         memory.usual_finding = max(memory.usual_finding, attempt.finding)
-    if call.one_pass is not None:  # Its function cannot know which pass it is in.
+    if call.one_pass is not None:  # A one-pass program cannot tell which pass it is in.
         return
     for entry, effect in effects.kinds.items():
         change, write = effects.changes[entry], call.writes.entries.get(entry)

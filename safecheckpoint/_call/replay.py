@@ -53,18 +53,19 @@ class Replay:
     changes = _NO_CHANGES  # all that differs today from what the forward saw
     thawer: Thawer | None = None
     loads: Loads | None = None
-    loaded: Collection[int] = ()  # the ids of the tensors that it has loaded
+    loaded: Collection[int] = ()  # the ids of the tensors that the recompute has loaded
     has_moved_weights = False
     has_seemed_to_take_back = False  # at its last save
-    _strays = _NO_CHANGES  # at that moment
-    maybe_anothers: Collection[Entry] = ()  # the writes that stay even if it fails (rule 8)
-    _is_untouched = False  # whether it is known to have left all as it is today
+    _strays = _NO_CHANGES  # the stray writes at the last save
+    # Writes that may be another thread's, and stay even if the attempt fails (rule 8).
+    maybe_anothers: Collection[Entry] = ()
+    _is_untouched = False  # whether the attempt is known to have left today's state unchanged
     _hooks: Hooks | None = None
     # What the modules' forward hooks can reach, if they may run where torch's would not.
     _hooks_at_start: Record | None = None
     _hooks_at_last_save: Record | None = None
     undone: Mapping[Entry, _Value] = {}  # what ``restore`` writes
-    _has_decided = False  # on that
+    _has_decided = False  # whether ``undone`` has been computed
 
     def __init__(
         self, call: Call, unpacked: Mapping[int, Tensor], tried: Sequence[Way], way: Way | None
@@ -77,7 +78,7 @@ class Replay:
             record, self.arguments = stored.thaw(self.thawer)
         self.record, self.surroundings = record, Today(call.surroundings)
         self._variables = changed_variables(call.surroundings.variables)
-        # What the seal has found need not be found again, if nothing has changed since.
+        # Reuse the changes that ``Call.seal`` found, if nothing has changed since.
         last, changes = (not stored.is_frozen and call.ending) or (record, _NO_CHANGES)
         if (today := last.now()) is last:
             self.changes = changes
@@ -125,7 +126,7 @@ class Replay:
             names += [f"context variable {variable.name!r}" for variable in self._variables]
         if self.changes or call.accelerator:
             values = [(each.holder, each.key, each.old) for each in self.plan.rewound.values()]
-            # To find out whether a small buffer on an accelerator has changed would be to wait.
+            # Rewind small accelerator buffers unconditionally: comparing them would synchronise.
             for tensor, clone in () if call.memory.loads_weights else self.record.clones():
                 values += [(tensor, VALUES, clone)] * ((id(tensor), VALUES) not in self.changes)
             taken += [id(holder) for holder, _, _ in values]
@@ -236,7 +237,8 @@ class Replay:
         undo: dict[Entry, _Value] = {
             (id(t), VALUES): (t, VALUES, c) for t, c in self._today.clones()
         }
-        # A signature has no names of attributes, so a new one can hide a rewound one of its value.
+        # A table's signature omits attribute names, so a new attribute can hide the change to a
+        # rewound one that has the same value.
         for entry, change in self.plan.rewound.items():
             if adds_or_removes_key(change):
                 undo[entry] = change.holder, change.key, change.new
@@ -258,11 +260,12 @@ class Replay:
     ) -> bool:
         if self.call.one_pass is not None and not self.loads_weights:
             return entry in self.maybe_anothers
-        if effect is Effect.OUTPUT:  # Another attempt will take out the same, or collect it again.
+        # The next attempt would remove or collect the same items again.
+        if effect is Effect.OUTPUT:
             return stands or not (is_removal(change) or collects_tensors(change))
         if change.key is ORDER:
             return False
-        if self.loads_weights:  # Its loads cannot be undone, so what tracks them must stand too.
+        if self.loads_weights:  # Loads cannot be undone, so the state that tracks them stands too.
             write = self.writes.entries.get(entry)
             return effect is Effect.TAKE_BACK or tracks_loads(change, write)
         if not stands:
@@ -270,7 +273,7 @@ class Replay:
         if effect is Effect.STRAY and entry in self._strays:
             if was_cut_off or (callers := self.changes.get(entry)) is None:
                 return not was_cut_off
-            # The caller's write wins if this one has set it back, or refilled a dropped cache.
+            # The caller's write wins if the recompute reverted it, or refilled a dropped cache.
             is_refilled = callers.new is None and type(change.new) is not int
             return not (change.new is callers.old or is_refilled)
         if effect is Effect.TAKE_BACK:
@@ -278,7 +281,7 @@ class Replay:
         return effect is Effect.STRAY
 
     def _todays(self, entry: Entry, change: Change) -> object:
-        """Another thread may have added to a list while that was rewound."""
+        """The value to restore, with any items that another thread appended to a rewound list."""
         rewound = self.plan.rewound.get(entry)
         if change.key is ITEMS and rewound is not None and entry not in self.writes.entries:
             return (*change.old, *appended(change._replace(old=rewound.old)))  # type: ignore[misc]

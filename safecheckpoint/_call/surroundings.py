@@ -32,7 +32,8 @@ from .._state.threads import have_others_run, other_clocks
 from .._torch.devices import accelerator_module
 from .._torch.modes import torch_function_switch
 
-SETTINGS = "the process's settings"  # as something that one recompute at a time may rewind
+# The key in a ``locks.Claim`` for the settings, which one recompute at a time may rewind.
+SETTINGS = "the process's settings"
 _Positions = Sequence[tuple[Stream, object]]  # some streams, each with its state at some moment
 
 _STATE_UNKNOWN = Obstacle(
@@ -60,7 +61,8 @@ class Surroundings:
         # The number of threads decides how a CPU kernel splits a sum.
         self.thread, self.workers = threading.get_ident(), torch.get_num_threads()
         self.clocks = other_clocks()
-        # torch's are rewound even if they have not moved: under fork_rng a draw leaves no sign.
+        # torch's streams are rewound even if they have not moved: a draw under fork_rng leaves no
+        # sign.
         self._has_torchs = options.rewind or options.preserve_rng_state
         self.torchs: _Positions = ((CPU_STREAM, CPU_STREAM.read()),) if self._has_torchs else ()
         self.others: Sequence[Stream] = GLOBAL_STREAMS if options.rewind else ()
@@ -99,7 +101,9 @@ class Surroundings:
         if not self._options.preserve_rng_state:
             streams, states = zip(*self.torchs, strict=True) if self.torchs else ((), ())
             self.drawn = [*self.drawn, *_moved(streams, states)]
-            if self.clocks:  # This is how torch's checkpoint is told to leave a loader's alone.
+            # With other threads running, preserve_rng_state=False may be meant to protect a
+            # loader's stream.
+            if self.clocks:
                 self.others, self.torchs = [*self.others, *streams], ()
         if self.drawn and have_others_run(self.clocks):
             self.maybe_anothers, self.drawn = self.drawn, ()
@@ -108,7 +112,7 @@ class Surroundings:
         return self._obstacle
 
     def to_rewind(self, maybe_anothers: bool) -> _Positions:
-        """Beside torch's."""
+        """The streams to rewind in addition to torch's own."""
         if self.drawn is None:
             return list(zip(self.others, self._states, strict=True))
         return [*self.drawn, *self.maybe_anothers] if maybe_anothers else self.drawn
@@ -144,7 +148,7 @@ class Today:
         return taken + [SETTINGS] * bool(settings), names + settings
 
     def restore(self, has_ended_well: bool) -> None:
-        """Doing this again does no harm."""
+        """Put today's streams and settings back. Calling this twice does no harm."""
         then = self._then
         for stream, today in reversed(self._rewound):
             # cuDNN seeds its RNN dropout anew after every write, even of the same state. And
@@ -166,7 +170,7 @@ class Today:
 
 
 def _moved(streams: Sequence[Stream], states: Sequence[object]) -> _Positions:
-    """Those that no longer have these states, each with its own."""
+    """The streams that have moved on from ``states``, each with its old state."""
     if (now := states_of(streams)) is states:
         return ()
     triples = zip(streams, states, now, strict=True)

@@ -27,7 +27,11 @@ _last_writes: Latest[Writes] = Latest()
 def meet_write(
     memory: SiteMemory, writes: Writes, names: Names, activation_bytes: int
 ) -> Obstacle | None:
-    """Until a recompute has been tried, later calls hold whichever is smaller: a copy or those."""
+    """Rule 6: the provisional obstacle for a forward that wrote a tensor with no copy.
+
+    Until a recompute has been tried, later calls hold a copy of the tensor or their activations,
+    whichever is smaller.
+    """
     for weight in (written := writes.uncopied):
         # Two weights that take turns in one piece of memory are being streamed through it.
         if is_parameter(weight) and is_dense(weight) and (address := weight.data_ptr()):
@@ -72,7 +76,11 @@ def copy_from_now_on(
 
 
 def is_worth_recomputing(memory: SiteMemory, writes: Writes) -> bool:
-    """Also if a tensor that the graph holds has been overwritten since, as only a load can help."""
+    """Whether a recompute could be exact without a copy (rule 6).
+
+    It is also tried if a tensor that the graph holds has been overwritten since the forward,
+    because only a load could bring that back.
+    """
     if all(memory.needs_no_copy.get(kind_key(tensor), True) for tensor in writes.uncopied):
         return True
     return any(memory_key(tensor) in (writes.held or ()) for tensor in overwritten(writes))
@@ -92,16 +100,16 @@ def _kinds(tensors: Sequence[Tensor], most_bytes: int) -> frozenset[Hashable]:
 
 
 def overwritten(writes: Writes) -> list[Tensor]:
-    """Those without a copy that other code has written again since the forward."""
+    """The uncopied tensors that other code has written again since the forward."""
     changes = {} if writes.loadable is None else writes.loadable.changes(writes.loadable.now())
     return [tensor for tensor in writes.uncopied if (id(tensor), VALUES) in changes]
 
 
 class Loads:
-    """These tensors during one attempt."""
+    """Finds the tensors that one attempt has loaded (rule 5), and backs up the uncopied ones."""
 
     def __init__(self, left: Tensors, writes: Writes, needs_backups: bool) -> None:
-        """Make this before anything is rewound. ``left`` has them as the forward left them."""
+        """Make this before any rewinding. ``left`` has the tensors as the forward left them."""
         self._left, self._held, self.overwritten = left, writes.held, overwritten(writes)
         self._today = self._end = left.now().with_samples(is_close=True)
         uncopied = writes.uncopied if needs_backups else ()
@@ -114,7 +122,7 @@ class Loads:
         return [each.samples for each in (self._left, self._today, self._end) if each.samples]
 
     def loaded(self) -> set[int]:
-        """The ids of those that the graph holds, and that have got the forward's values back."""
+        """The ids of the tensors in the graph that have got the forward's values back."""
         found = set()
         for n, tensor in enumerate(self._left.tensors):
             left, today, end = (each.values(n) for each in (self._left, self._today, self._end))
@@ -124,5 +132,5 @@ class Loads:
         return found
 
     def backups(self) -> Iterator[tuple[Tensor, Values]]:
-        """Today's values of those that have no other copy."""
+        """Today's values of the tensors that have no other copy."""
         return ((tensor, self._backups.values(n)) for n, tensor in enumerate(self._backups.tensors))

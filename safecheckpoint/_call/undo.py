@@ -23,13 +23,13 @@ class Effect(enum.Enum):
     """What one write of a recompute is, beside the writes of its forward."""
 
     REPEAT = enum.auto()  # The forward made it too.
-    TAKE_BACK = enum.auto()  # It goes the other way than the forward's, so that they are a pair.
-    OUTPUT = enum.auto()  # It is in the function's closure or its globals.
+    TAKE_BACK = enum.auto()  # The write reverses the forward's, as a pop does a push.
+    OUTPUT = enum.auto()  # The write is to the function's closure or its globals.
     STRAY = enum.auto()  # The forward left that entry as it was.
 
 
 def effect_of(entry: Entry, change: Change, writes: Writes, is_recorded: bool) -> Effect:
-    """``is_recorded`` says that the holder was in the forward's record, and so is not its work."""
+    """``is_recorded``: the holder was in the forward's record, so the forward did not make it."""
     if is_output(change):
         return Effect.OUTPUT
     if change.key is ORDER or change.key is REQUIRES_GRAD:
@@ -68,7 +68,7 @@ def appended(change: Change) -> tuple[object, ...]:
 
 
 def collects_tensors(change: Change) -> bool:
-    """Whether it has appended a tensor, as a hook that collects features does."""
+    """Whether the change appended a tensor, as a hook that collects features does."""
     return any(tensors_in(item) for item in appended(change))
 
 
@@ -80,7 +80,7 @@ def is_update(change: Change) -> bool:
 
 
 def is_second_step(change: Change, write: Write | None) -> bool:
-    """Whether it has moved a whole number on by as much as the forward did."""
+    """Whether the recompute advanced an integer a second time, by the forward's increment."""
     if write is None or change.key is ITEMS or change.key is ORDER:
         return False
     numbers: Any = (*write[:2], summary(change.key, change.old), summary(change.key, change.new))
@@ -89,7 +89,7 @@ def is_second_step(change: Change, write: Write | None) -> bool:
 
 
 def tracks_loads(change: Change, write: Write | None) -> bool:
-    """Whether it may record which weights are loaded. A counter, a log or a statistic does not."""
+    """Whether the change may track loaded weights. A counter, a log or a statistic does not."""
     if change.key is VALUES:
         is_number = type(summary(change.key, change.new)) is int
         return write is None or (is_number and summary(change.key, change.new) == write.after)
@@ -114,7 +114,7 @@ class Effects(NamedTuple):
     kinds: dict[Entry, Effect]
 
     def may_come_from_todays_data(self, writes: Writes, has_others_changes: bool) -> bool:
-        """Rule 7: whether it has made an update that it might not make with more rewound."""
+        """Rule 7: whether the recompute made an update that it might not with more rewound."""
         if taken_back := self.of(Effect.TAKE_BACK):
             # An index into a ring of two goes up in the forward, and down in the next call.
             are_numbers = all(_is_whole_number(change) for change in taken_back.values())
@@ -125,7 +125,10 @@ class Effects(NamedTuple):
         return any(map(is_update, self.of(Effect.STRAY).values())) and not is_replaying
 
     def like_another_threads(self) -> set[Entry]:
-        """Rule 8: a queue's new items, and flags and numbers that came with no new tensor."""
+        """Rule 8: the stray writes that look like another thread's.
+
+        Those are items appended to a queue, and flags and numbers that came with no new tensor.
+        """
         strays = self.of(Effect.STRAY)
         queues = {entry for entry, change in strays.items() if appended(change)}
         rest = [change for entry, change in strays.items() if entry not in queues]

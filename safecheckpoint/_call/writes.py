@@ -35,26 +35,26 @@ class Write(NamedTuple):
     before: object  # see ``summary``
     after: object
     version: int  # of a tensor, afterwards
-    way: Way  # the first that rewinds it
+    way: Way  # the first way that rewinds this write
     is_statistic: bool  # whether code is unlikely to branch on it, so that rewinding is harmless
 
 
 @dataclass(frozen=True)
 class Writes:
     entries: Mapping[Entry, Write] = field(default_factory=dict)
-    outputs: Collection[Entry] = ()  # those in its closure and its globals (rule 4)
+    outputs: Collection[Entry] = ()  # the writes to its closure and its globals (rule 4)
     grown: Collection[int] = ()  # the ids of the dicts to which it has added a key
     uncopied: Sequence[Tensor] = ()  # the tensors that it wrote and that have no copy (rule 6)
-    # Those, and the others that may be loads, as it left them (rule 5).
+    # ``uncopied`` and the other tensors that may be loads, as the forward left them (rule 5).
     loadable: Tensors | None = None
     held: Container[int] | None = None  # the ``memory_key`` of all that its graph holds, if known
-    advances_an_argument: bool = False  # as it does the position in a cache
+    advances_an_argument: bool = False  # such as the position in a KV cache
 
     @classmethod
     def of(
         cls, changes: Changes, record: Record, held: Callable[[], Container[int]] | None
     ) -> Writes:
-        """``held`` gives that field, unless the forward has no graph."""
+        """``held`` computes the field of that name. It is None if the forward has no graph."""
         outputs, grown, entries = set(), set(), {}
         uncopied, loadable, statistics = [], [], record.statistics()
         has_tensors = any(key is VALUES and of not in statistics for of, key in changes)
@@ -87,7 +87,7 @@ NO_WRITES = Writes()
 
 
 def programs_own(changes: Changes, record: Record) -> Changes:
-    """Without the changes that belong to something else, and are neither rewound nor undone."""
+    """Drop the changes made by sharding, offloading or another process, which are left alone."""
     statistics = record.statistics()
     return {e: c for e, c in changes.items() if e[0] in statistics or not _is_managed(c)}
 
@@ -95,7 +95,9 @@ def programs_own(changes: Changes, record: Record) -> Changes:
 def _is_managed(change: Change) -> bool:
     if change.key is VALUES:
         return is_move(change) or is_anothers_write(change)
-    if change.role is Role.TAG:  # Opacus counts in these, but sharding keeps its state there too.
+    # Of a parameter's attributes, only numbers are the program's: Opacus counts in them. The others
+    # may be a sharding library's state.
+    if change.role is Role.TAG:
         return type(change.old) not in (int, float) and type(change.new) not in (int, float)
     return change.role is Role.OWNED and _is_swap(change.old, change.new)
 
@@ -138,7 +140,10 @@ def replaced_tensors(changes: Changes) -> tuple[set[int], set[int]]:
 
 
 def stores_large_tensor(change: Change) -> bool:
-    """As ``self.last_logits = logits`` does. The next step's record would keep those alive."""
+    """Whether the change stores a large tensor, as ``self.last_logits = logits`` does.
+
+    The next step's record would keep that tensor alive.
+    """
     if change.role is Role.ARGUMENT or type(change.key) is Key:
         return False
     return any(is_large(t) and t.nbytes > limits.COPIED_BYTES for t in tensors_in(change.new))

@@ -50,7 +50,7 @@ def of_arguments(arguments: Iterable[Tensor | None]) -> Iterable[tuple[int, Tens
 class Check:
     """The forward's side of the comparison."""
 
-    # The slots that were sampled as they were saved. The recompute's are then sampled so too.
+    # The slots that were sampled as they were saved. The recompute samples them at that point too.
     sampled_at_save: frozenset[int] = frozenset()
     # Whether the forward ran without gradients, for which an LSTM or attention has other kernels.
     expects_rounding = False
@@ -77,13 +77,13 @@ class Check:
         return self.choice.needs_outputs or (self.samples is not None and self.samples.is_exact)
 
     def sample_arguments(self, packed: Iterable[Tensor]) -> None:
-        """A hook that compresses them changes every later value, by the user's own choice."""
+        """Sample packed arguments, to detect a lossy pack hook, which changes all later values."""
         if self.samples is not None:
             self.samples.take(of_arguments(packed))
             self.samples.join()
 
     def sample_at_save(self, slot: Slot) -> None:
-        """For a tensor that is about to be released, before it is known whether it is compared."""
+        """Sample a tensor that is released as it is saved, before ``choice`` is known."""
         if self.samples is not None and slot.anchor is None and slot.tensor is not None:
             self.sampled_at_save |= {slot.index}
             self.samples.take([(slot.index, slot.tensor)])
@@ -91,7 +91,7 @@ class Check:
             self.samples.join()
 
     def follow(self, choice: Choice, slots: Sequence[Slot], outputs: Sequence[Tensor]) -> None:
-        """At the forward's exit. ``sample`` must be called before the outputs can change."""
+        """Adopt ``choice`` at the forward's exit. Call ``sample`` before the outputs can change."""
         self.choice = choice
         if self.samples is not None:
             self.take_outputs(self.samples, outputs)
@@ -100,9 +100,10 @@ class Check:
                 self.tolerance = max(self.tolerance, TOLERANCE.get(slots[index].metadata[0], 0.0))
 
     def sample(self, slots: Iterable[Slot]) -> None:
-        """Just before these tensors are released."""
+        """Sample the slots' tensors. Call this just before they are released."""
         if self.samples is not None:
-            # One that was changed in place is an error only if the backward asks for it.
+            # Skip a tensor that was changed in place: that is an error only if the backward uses
+            # it.
             saved = {
                 slot.index: slot.tensor
                 for slot in slots

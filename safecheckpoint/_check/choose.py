@@ -137,7 +137,10 @@ def _last_among(
 
 
 def _inputs_among(slots: list[Slot], nodes: dict[int, Node]) -> set[int]:
-    """A wrong input to a layer that starts at zero shows nowhere else, but spoils its gradient."""
+    """The slots that a built-in operator saved as its inputs.
+
+    A wrong input to a zero-initialised layer shows in no later value, but spoils its gradient.
+    """
     by_node = collections.defaultdict(list)
     for slot in slots:
         by_node[slot.saver].append(slot.index)
@@ -149,7 +152,7 @@ def _inputs_among(slots: list[Slot], nodes: dict[int, Node]) -> set[int]:
 
 
 def _aliases_among(slots: list[Slot]) -> dict[int, int]:
-    """A result is often saved twice: by the operator that made it, and by the next."""
+    """Map each slot to the first with the same memory: two operators often save one result."""
     firsts: dict[Hashable, int] = {}
     aliases = {}
     for slot in slots:
@@ -167,5 +170,5 @@ def extent_of(tensor: Tensor) -> tuple[int, int] | None:
         return None
     try:
         return (tensor.data_ptr(), tensor.nbytes) if tensor.is_contiguous() else None
-    except RuntimeError:  # It is a nested tensor, or a functional wrapper.
+    except RuntimeError:  # a nested tensor, or a functional wrapper
         return None

@@ -24,7 +24,7 @@ class Finding(enum.IntEnum):
 
     SAME = enum.auto()
     SCRATCH = enum.auto()  # Only what may be a workspace differs, which is no fault.
-    SLIGHT = enum.auto()  # They differ within rounding, or only in elements that no sample has.
+    SLIGHT = enum.auto()  # The passes differ within rounding, or only in unsampled elements.
     LOSSY_HOOKS = enum.auto()  # The hooks around the call gave back other arguments than they got.
     SAME_OUTPUTS = enum.auto()  # Saved tensors differ, and the outputs that they lead to do not.
     UNDECIDED = enum.auto()  # Saved tensors differ in part, and no output can speak for them.
@@ -49,7 +49,8 @@ class Verdict:
     clues: Clues
     # ``judge`` fills in the rest.
     finding: Finding = Finding.DIFFERENT
-    differences: dict[int, Difference] = field(default_factory=dict)  # those behind the finding
+    # The differences that led to the finding.
+    differences: dict[int, Difference] = field(default_factory=dict)
 
     @property
     def samples(self) -> Sequence[Samples]:
@@ -110,7 +111,7 @@ class Verdict:
         return self.samples[0].tolerance(at_least=self.check.tolerance)
 
     def _weigh(self) -> Finding:
-        """Some samples differ beyond rounding."""
+        """The finding, given that some samples differ beyond rounding."""
         if self._is_damning() or any(map(is_output, self.differences)):
             return Finding.DIFFERENT
         unspoken = set(filter(is_saved, self.samples[1].on_cpu))
@@ -118,7 +119,7 @@ class Verdict:
             unspoken &= self.check.choice.aside
         if unspoken.isdisjoint(self.differences):
             return Finding.SAME_OUTPUTS
-        # A real difference spreads as it goes on, and unwritten rows do not.
+        # A real difference has spread to most elements by the last save; unwritten rows have not.
         last = self.differences.get(max(unspoken))
         return Finding.DIFFERENT if last and last.is_widespread else Finding.UNDECIDED
 

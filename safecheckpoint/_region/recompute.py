@@ -50,7 +50,7 @@ class RecomputeContext:
             self._make = functools.partial(contextlib.contextmanager(function), *args, **kwargs)
 
     def for_run(self, is_first: bool) -> Context | None:
-        # The first attempt uses up what was stored. The others can do without it.
+        # The first attempt uses up the selective cache. Later attempts run without the context.
         return self._make() if is_first or self.cache is None else None
 
 
@@ -59,15 +59,15 @@ class _Stop(BaseException):
 
 
 class _StopAndClean(Exception):
-    """The same, where ``always_call`` hooks must see it: torch runs them only for an Exception."""
+    """Like ``_Stop``, for ``always_call`` hooks, which torch runs only for an Exception."""
 
 
 def collecting(
     call: Call, slots: list[Slot], saves: int | None, context: RecomputeContext | None
 ) -> Callable[[Attempt], dict[int, Tensor]]:
-    """What makes one attempt, and returns the slots' tensors by index.
+    """Return a function that runs one attempt and gives the slots' tensors by index.
 
-    ``saves`` is how many the forward saved, if it has ended.
+    ``saves`` is the number of tensors that the forward saved, or None if it is still running.
     """
 
     def run(attempt: Attempt) -> dict[int, Tensor]:
@@ -164,7 +164,7 @@ class _Collector:
         self.attempt.evidence.other_operators |= then.__name__ != now.__name__
 
     def _note_weight(self, index: int, then: Tensor | None, now: Tensor) -> None:
-        """The forward took no sample of a weight, as it expected to meet the same one again."""
+        """Compare a saved weight that is another object now. The forward took no sample of it."""
         if then is now or (samples := self.call.check.samples) is None:
             return
         with unobserved():
@@ -173,7 +173,7 @@ class _Collector:
                 samples.take_checksums([(index, then)])
                 samples.join()
                 self._sample(index, now, is_whole=True)
-            else:  # It is gone, so only the outputs can tell.
+            else:  # The original is gone, so only the outputs can show a difference.
                 self.may_stop, self.attempt.evidence.needs_outputs = False, True
 
     def _sample(self, index: int, tensor: Tensor, is_whole: bool) -> None:

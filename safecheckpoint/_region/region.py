@@ -73,27 +73,30 @@ T = TypeVar("T")
 
 class Phase(enum.Enum):
     RECORDING = enum.auto()  # The forward is running.
-    HELD = enum.auto()  # It has its saved tensors, and the policy may still release them.
-    THINNED = enum.auto()  # The same, but it has dropped those that it can rebuild from the rest.
-    # It wrote a tensor that has no copy, and has them until it has tried a recompute (rule 6).
+    HELD = enum.auto()  # The region holds its saved tensors, which the policy may still release.
+    THINNED = enum.auto()  # Like HELD, but without the tensors that can be rebuilt from the rest.
+    # The forward wrote a tensor that has no copy, so the saved tensors are held until a recompute
+    # has been tried (rule 6).
     UNDECIDED = enum.auto()
-    RELEASED = enum.auto()  # The backward will recompute them.
-    KEPT = enum.auto()  # It has them for good, and has let go of the call.
+    RELEASED = enum.auto()  # The backward will recompute the saved tensors.
+    KEPT = enum.auto()  # The saved tensors are held for good, and the call is dropped.
 
 
 _UNDER_BUDGET = Phase.HELD, Phase.THINNED
 
 
 class Region:
-    # Few regions set these, so the others do not pay for them.
+    # Class-level defaults: few regions set these, so the others do not pay for them.
     thinned: Thinned | None = None  # from a budget's survey until it is released
-    after_backward: Callable[[], None] | None = None  # the policy's, until a backward has begun
+    # The policy's callback, until a backward has begun.
+    after_backward: Callable[[], None] | None = None
     context: RecomputeContext | None = None  # from the user's context_fn
-    _obstacle: Obstacle  # while it is undecided
+    _obstacle: Obstacle  # set in Phase.UNDECIDED
     _skips_code = False  # whether its recompute passes over parts of the function
     kept_because: str | None = None
     ran_backward = False  # whether the function itself has called backward()
-    _unpacks: Sequence[Callable[[], Tensor]] = ()  # the user's for the arguments, until called
+    # The user's unpack hooks for the arguments, until called.
+    _unpacks: Sequence[Callable[[], Tensor]] = ()
     _outputs: Sequence[Tensor] = ()  # only while the policy is asked, as they hold the graph
 
     def __init__(self, call: Call) -> None:
@@ -132,7 +135,7 @@ class Region:
         if call.options.context_fn or call.check.trace or call.needs_watching:
             with self.recording():
                 output = function(*args, **kwargs)
-        else:  # This is the same, without the cost of the contexts.
+        else:  # Equivalent to ``recording()``, without the cost of its context managers.
             push_hooks(mark_as_checkpoint_hook(self._pack), hand_back)
             try:
                 output = function(*args, **kwargs)
@@ -298,8 +301,8 @@ class Region:
 
     @property
     def must_recompute(self) -> bool:
-        # If one rank recomputed a region that communicates and another did not, the job would
-        # hang. A nested region can set off the recompute of such a one.
+        # If one rank recomputed a region that communicates and another did not, the job would hang.
+        # A nested region can trigger the recompute of an outer region that communicates.
         call = self._call
         if call.communicates or (call.is_nested and is_distributed()):
             return True
@@ -372,7 +375,7 @@ class Region:
         self._hold(Phase.HELD, WITHIN_BUDGET)
 
     def keep(self, reason: str | None = None) -> None:
-        """Without a reason nothing is reported: the forward has failed, or has saved nothing."""
+        """Hold the tensors for good. With no reason, as after an error, nothing is reported."""
         if self.phase is not Phase.KEPT:
             self._hold(Phase.KEPT, reason)
             self.call, self.context, self.kept_because = None, None, reason
@@ -398,7 +401,8 @@ class Region:
         if self.phase is Phase.UNDECIDED and current_backward_id() != -1 and self._decide():
             return hand_back(slot)
         if self.phase in _UNDER_BUDGET and (self._call.memory.loads_weights or _is_evicted(slot)):
-            self.release()  # Its weights may be gone by now, and only a recompute would load them.
+            # The weights may have been evicted, and only a recompute would load them.
+            self.release()
             return hand_back(slot)
         if self.phase is Phase.RECORDING:
             self._notice_own_backward()
@@ -470,7 +474,7 @@ class Region:
         return self._hold_for(key, recompute_checked(self.call, run))
 
     def _hold_for(self, key: object, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-        if key != -1:  # Else it is read outside any backward, through grad_fn._saved_...
+        if key != -1:  # -1 is a read outside any backward, through grad_fn._saved_...
             self.recomputed[key] = tensors
             if isinstance(key, int):
                 clean_up_at_end(functools.partial(_end_backward, weakref.ref(self), key))
@@ -512,7 +516,7 @@ def hand_back(slot: Slot) -> Tensor:
         raise _in_place_error(region.site, slot)
     if not isinstance(node := current_node(), PythonNode):
         tensor = tensors.pop(slot.index)
-    else:  # Its backward may read ctx.saved_tensors twice, so the tensor goes when that ends.
+    else:  # A Python backward may read ctx.saved_tensors twice, so drop the tensor after it.
         tensor = tensors[slot.index]
         if not slot.is_hooked:
             slot.is_hooked = True
@@ -521,7 +525,7 @@ def hand_back(slot: Slot) -> Tensor:
 
 
 def _inputs_held(call: Call) -> list[Tensor]:
-    """Saved-tensor hooks around the call decide where the packed ones are."""
+    """The argument tensors that the region keeps in memory: not the packed or offloaded ones."""
     tensors = call.arguments.tensors(call.stored.record)
     held = [tensor for key, tensor in tensors.items() if key not in call.arguments.packed]
     offloads = call.one_pass is not None and call.one_pass.offloads
@@ -529,7 +533,7 @@ def _inputs_held(call: Call) -> list[Tensor]:
 
 
 def _end_backward(reference: weakref.ref[Region], key: object) -> None:
-    """A region outlives its backward if that had only some inputs, or a result is in no loss."""
+    """Free what is left after a backward that skipped nodes, as ``backward(inputs=...)`` does."""
     if (region := reference()) is not None:
         region.recomputed.pop(key, None)
         if region.call is not None and region.call.is_sealed:

@@ -24,12 +24,12 @@ def packed_masks_of(slots: Iterable[Slot]) -> set[StorageKey]:
 
 
 class Tally:
-    """One region's part of its row. Call each method before the tensors go."""
+    """One region's counts in its report row. Call each method before the tensors are freed."""
 
     def __init__(self, row: Row, inputs: Sequence[Tensor]) -> None:
         self._row = row
         self._released_at_save: set[StorageKey] = set()
-        self._is_within_budget = False  # whether it has been counted as kept for that reason
+        self._is_within_budget = False  # whether the region was counted as WITHIN_BUDGET
         self._kept: set[StorageKey] = set()
         self._thinned_bytes = 0
         self._awaits_backward = True
@@ -45,7 +45,7 @@ class Tally:
         self._released_at_save |= activations_of([slot])
 
     def kept(self, slots: Sequence[Slot], reason: str | None) -> None:
-        """Without a reason it has no part in the row, as when its forward ran out of memory."""
+        """With no ``reason``, as after a failed forward, the region is not counted as kept."""
         self._kept = activations_of(slots)
         self._row.note_activations(self._kept, self._kept)
         if reason is not None:

@@ -13,7 +13,7 @@ from .._torch.nodes import hand_back_originals, is_users_function
 
 
 def give_weights_back(slots: list[Slot], outputs: list[Tensor], numbers: range) -> None:
-    """Such a backward may look for an attribute on a saved weight, such as an accumulator."""
+    """Give a hand-written backward the original weights: it may read attributes set on them."""
     weights: dict[int, list[Tensor]] = {}
     for slot in slots:
         weight = slot.anchor() if slot.is_parameter and slot.anchor is not None else None

@@ -53,7 +53,7 @@ def _for_each_element(
     if name in _PRODUCTS:
         left, right = (result_shape(*edge) for edge in node.next_functions[_PRODUCTS[name] :])
         return 2 * (left[-1] if left else right[-2] if right else 0) + _STREAMING
-    if name.startswith("Convolution") and last_saved:  # It saves its weight last.
+    if name.startswith("Convolution") and last_saved:  # The weight is the last save.
         return 2 * math.prod(n for n in last_saved[1:] if isinstance(n, int)) + _STREAMING
     if name.startswith("ScaledDotProduct"):
         keys = result_shape(*node.next_functions[1]) or shape

@@ -60,7 +60,7 @@ class _Course:
     need: float = 0  # what the largest step takes above its base, if it keeps nothing
     base: int = 0  # the highest of any step
     mark: int = 0  # the high-water mark after the last step
-    has_run: bool = False  # whether it has had a step, counted or not
+    has_run: bool = False  # whether the loop has had a step, counted or not
     # The largest so far of each call site's activations and outputs, and of a step's total.
     sizes: dict[object, int] = field(default_factory=dict)
 
@@ -81,7 +81,7 @@ class _Course:
             self.target = self.limit - _MARGIN * max(self.limit - step.mark, 0)
             self.need, self.base = max(step.mark - step.base, 0), step.base
         scale, used = self.scale_of(step), self.budget_for(step)
-        # Such as the optimizer's state, which the first step makes only when it ends.
+        # Growth of the base, such as the optimizer state that the first step creates as it ends.
         rise = max(next_base - self.base, 0)
         room = self.target - step.mark
         if room < 0 and step.mark > self.mark:
@@ -147,7 +147,7 @@ class PeakBudget(Budget):
         if last is not None and not last.has_ended:
             if last.first() is not None:
                 return last
-            last = None  # Its graph was dropped with no backward, so it shows nothing.
+            last = None  # That step's graph was dropped with no backward, so ignore it.
         site = region.site
         if not memory.is_measurable(device):
             raise site.error(

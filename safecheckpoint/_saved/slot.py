@@ -24,11 +24,11 @@ from .rebuild import Rebuild, Saved
 Metadata = tuple[torch.dtype, torch.device, Sequence[object]]
 
 OUTSIDE = -1  # the producer of a differentiable tensor that the region did not compute
-# Nothing could show that a tensor which only the backward reads has come out differently. One this
-# small is cheaper to keep.
+# The check cannot see a difference in a tensor that only the backward reads. Up to this size, such
+# a tensor is simply kept.
 _TINY_BYTES = 32
 
-# That of any tensor but a nested one.
+# The metadata of any tensor that is not nested.
 usual_metadata: Callable[[Tensor], Metadata] = attrgetter("dtype", "device", "shape")
 
 
@@ -119,12 +119,12 @@ class Slot(Saved):
             self.counter = lambda: counter
 
     def hand_back_itself(self) -> None:
-        """For a weight. Autograd would hold it, and see any memory that it is given later."""
+        """Give the backward the weight itself, as autograd does, even after ``w.data = x``."""
         assert self.tensor is not None
         self.stand_in = functools.partial(_instead, self.tensor)
 
     def keep(self) -> None:
-        """Hold the tensor without its graph, which a later in-place change may extend to here.
+        """Detach the held tensor: a later in-place change could make its graph hold this slot.
 
         A leaf is held itself, as autograd holds it: sharding swaps a parameter's data.
         """
@@ -144,7 +144,7 @@ def release(slots: Iterable[Slot]) -> None:
 
 
 def _with_offsets_of(nested: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """The graph knows a jagged size by the identity of its offsets."""
+    """Make a function that restores a jagged tensor's offsets, whose identity the graph checks."""
     if (raggedness := raggedness_of(nested)) is None:
         return None
     return lambda again: torch.nested.nested_tensor_from_jagged(again.values(), *raggedness)

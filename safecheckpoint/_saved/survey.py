@@ -5,11 +5,11 @@ operator filled each storage, and with what operands. If that operator has a rec
 operand is saved, is a parameter or has such a recipe in turn, then the storage can be rebuilt.
 
 The graph does not show everything: a write under ``no_grad``, the layout of a copy. So the first
-time that a region is met, each rebuild is tried while the real tensor is still there, and must
-match in every bit. On an accelerator only that trial synchronises.
+time that a region is met, each rebuild is tested while the real tensor is still there, and must
+match in every bit. On an accelerator only that test synchronises.
 
-A match can be luck, as that of ``h + 0 * noise`` with ``h`` is. So the trial is never used to find
-a value: each operand and setting comes from this call's graph or modules, or the tensor stays.
+A match can be luck, as that of ``h + 0 * noise`` with ``h`` is. So the test is never used to find a
+value: each operand and setting comes from this call's graph or modules, or the tensor stays.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ _MOST_STEPS = 8  # for one storage; a longer chain is no longer cheap
 # which in a recurrence would reach back to the start, and could double with each turn.
 _MOST_STEPS_IN_ALL = 32
 
-# What the trials of one region have shown, with a byte for each ``Rebuild.key``.
+# The results of testing one region's rebuilds, with a byte for each ``Rebuild.key``.
 Proofs = bytearray
 _UNTRIED, _MATCHED, STAYS = range(3)
 _proofs = Cache[Proofs]()
@@ -79,7 +79,7 @@ def attach_rebuilds(
         if slot.tensor is not None and not slot.is_parameter:
             for storage in storages_of([slot.tensor]):
                 groups[storage].append(slot)
-    # Layers that share a call site may differ in their settings, so each has its own trials.
+    # Layers that share a call site may differ in their settings, so each is tested separately.
     form = tuple((s.index, s.saver, s.producer, s.metadata[:2]) for s in slots)
     weights = tuple(id(s.anchor()) for s in slots if s.is_parameter and s.anchor is not None)
     tracer = _Tracer(slots, nodes, first_node, modules)
@@ -128,7 +128,7 @@ def _held(slot: Slot) -> Tensor:
 
 
 def _passes_trial(rebuild: Rebuild, tensor: Tensor) -> bool:
-    """Whether it gives the tensor's storage, in a way that says something about later steps."""
+    """Whether ``rebuild`` reproduces the tensor's storage, on values that make the match count."""
     flat = whole_storage(tensor)
     try:
         if rebuild.step is None:
@@ -175,7 +175,7 @@ class _Tracer:
             for number, node in nodes.items()
             if operator_of(node) == "MulBackward0"
         }
-        # These two describe the search for the latest storage.
+        # The state of the current ``rebuild_for`` call.
         self._group: Container[Slot] = ()
         self._steps = 0
 
@@ -185,7 +185,7 @@ class _Tracer:
         return -1 if node is None else sequence_number(node)
 
     def rebuild_for(self, group: list[Slot]) -> Rebuild | None:
-        """For the slots that share one storage."""
+        """A way to rebuild the storage that these slots share, or None."""
         first, dtype = group[0], group[0].metadata[0]
         if not dtype.is_floating_point or not all(
             slot in self.usable and slot.anchor is None and slot.metadata[0] == dtype
@@ -221,13 +221,13 @@ class _Tracer:
         if node is None or recipe is None or self._steps > _MOST_STEPS:
             raise CannotRebuild
         if sequence_number(node) not in self._nodes:
-            raise CannotRebuild  # It ran before the region did.
+            raise CannotRebuild  # The node is from before the region.
         sources = [edge[0] for edge in node.next_functions]
         tensors = [*zip(recipe.operands, sources, strict=False), *((n, None) for n in recipe.saved)]
         operands = [self._operand(node, name, source) for name, source in tensors]
         for operand, (name, _) in zip(operands, tensors, strict=True):
             if operand is None and not (name in recipe.optional and was_given_none(node, name)):
-                raise CannotRebuild  # It needs no gradient and was not saved, so it is unknown.
+                raise CannotRebuild  # The operand needs no gradient and was not saved.
         return Step(recipe.run, [*operands, *(self._setting(node, n) for n in recipe.settings)])
 
     def _operand(self, node: Node, name: str, source: Node | None) -> object:
@@ -242,7 +242,7 @@ class _Tracer:
             if found is None or result_count(source) != 1:
                 return self._step_for(source)
         if isinstance(found, Slot) and (found not in self.usable or found in self._group):
-            raise CannotRebuild  # It has been overwritten, or belongs to a nested region.
+            raise CannotRebuild  # The operand was overwritten, or belongs to a nested region.
         return found
 
     def _setting(self, node: Node, name: str) -> object:

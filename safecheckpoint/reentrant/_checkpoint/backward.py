@@ -113,7 +113,7 @@ class Checkpointed:
             if output is None and isinstance(place, int):
                 problem = f"it returned only {len(returned)} tensors when it was recomputed"
                 raise mismatch_error(self.call.check, problem, attempt.clues(), True)
-            if output is original():  # The forward's is still in that place.
+            if output is original():  # The recompute did not replace the forward's tensor.
                 output = None
             now = metadata if output is None else metadata_of(output)
             if now != metadata and self.call.check.compares_metadata:
@@ -133,7 +133,7 @@ class Checkpointed:
                 tensor.detach_()
 
     def _require_no_differentiable_write(self, first_node: int) -> None:
-        """In compiled code the forward cannot see one. The recompute's graph shows it."""
+        """Refuse a differentiable write to a constant. Compiled code hides one from the forward."""
         written = None
         for reference in self.constants:
             if (tensor := reference()) is not None and is_made_since(tensor.grad_fn, first_node):

@@ -126,8 +126,8 @@ def _find_sources(
     was_blind = reads.met_unknown or not all(map(reads.is_known, outputs))
     if was_blind and not any(id(parameter) in others for parameter in parameters):
         others.update((id(parameter), parameter) for parameter in parameters)
-    # Leaves that have died, or that the walk did not find, may be its own: the recompute will then
-    # make new ones.
+    # A leaf that has died, or that the walk did not find, may have been created by the function.
+    # The recompute will then make new ones.
     node.makes_leaves = reads.sources_seen > len(reads.sources) or any(
         key not in recorded and not is_parameter(tensor) for key, tensor in others.items()
     )
@@ -167,7 +167,7 @@ def uncached_casts() -> Iterator[None]:
 
 
 class _Lost(torch.autograd.Function):
-    """Stands behind results that are alive in some place that the recompute could not look in."""
+    """The node for results stored where the recompute cannot find them. Its backward raises."""
 
     @staticmethod
     def forward(ctx: Any, site: Site, lost: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:

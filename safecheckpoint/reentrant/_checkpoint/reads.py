@@ -21,7 +21,7 @@ from ..._torch.tensors import base_of, tree_map
 _Operator = Callable[..., object]
 _Keywords = Mapping[str, object] | None
 
-# Their results depend on no values, or on none in a way that a gradient follows.
+# The operators through which no gradient flows from an argument to the result.
 _CUTS = frozenset({"detach", "detach_", "empty_like", "zeros_like", "ones_like", "full_like",
                    "rand_like", "randn_like", "new_empty", "new_zeros", "new_ones", "new_full",
                    "new_tensor", "tensor"})  # fmt: skip
@@ -38,7 +38,7 @@ def flat_tensors(values: Iterable[object]) -> Iterator[Tensor]:
 
 
 def operands_of(func: _Operator, args: Sequence[object], kwargs: _Keywords) -> list[Tensor]:
-    """Those to which the operator would pass a gradient."""
+    """The tensor arguments to which the operator would pass a gradient."""
     name = getattr(func, "__name__", "")
     if name == "to" or name.endswith("_as"):  # The other tensor only lends its dtype or shape.
         args, kwargs = args[:1], None
@@ -71,14 +71,15 @@ class Reads(TorchFunctionMode):
         self.results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._constants: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._overwritten: set[int] = set()  # the ids of former constants
-        self.sources_seen = 0  # also those that have died since
+        self.sources_seen = 0  # counts the sources, including those that have died since
         self.called_backward = self.met_unknown = self.met_function = False
-        self._no_grad_blocks = 0  # the function's own, inside ours
-        # Whether it has used set_grad_enabled, whose argument may differ once gradients are on.
+        self._no_grad_blocks = 0  # the function's own no_grad blocks that are open
+        # Whether the function used set_grad_enabled, whose argument may differ once gradients are
+        # on.
         self._mode_is_unknown = False
 
     def is_constant(self, tensor: Tensor) -> bool:
-        # A view of a constant is one no longer, once other values are written into that.
+        # A view of a constant stops being constant once other values are written into its base.
         return id(tensor) in self._constants and id(owner_of(tensor)) not in self._overwritten
 
     def is_known(self, tensor: Tensor) -> bool:
@@ -109,7 +110,7 @@ class Reads(TorchFunctionMode):
         if self._no_grad_blocks:
             depends = is_unknown = False
         elif func is torch.ops.aten.copy_.default or (depends and self._mode_is_unknown):
-            # The first is how a compiled graph writes to a buffer. Its detach() and no_grad are
+            # aten.copy_ is how a compiled graph writes to a buffer. Its detach() and no_grad are
             # gone by now, so only the recompute can tell whether a gradient follows.
             depends, is_unknown = False, True
         # A kernel that we cannot see may yet fill an empty tensor.

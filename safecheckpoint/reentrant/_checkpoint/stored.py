@@ -27,7 +27,7 @@ _LONGEST_PLACE = 24
 def tensors_by_place(
     function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[object, Tensor]:
-    # A partial is taken apart, as one that the recompute is given has been.
+    # This flattens a nested partial, so that the places match those of the recompute's function.
     call = functools.partial(function, *args, **kwargs)
     found: dict[object, Tensor] = {}
     queue: collections.deque[tuple[tuple[Hashable, ...], object]] = collections.deque([((), call)])
@@ -70,7 +70,7 @@ def _parts_of_function(function: FunctionType) -> Iterable[tuple[Hashable, objec
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             found.append((name, cell.cell_contents))
-        except ValueError:  # It is not assigned yet.
+        except ValueError:  # The closure variable is not assigned yet.
             continue
     if not has_own_globals(function):
         return found
