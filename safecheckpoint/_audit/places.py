@@ -27,7 +27,7 @@ class Places:
     def __init__(
         self, function: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
-        """Call this unobserved."""
+        """Call this inside ``unobserved()``."""
         while isinstance(function, functools.partial):
             args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
             function = function.func
@@ -107,12 +107,12 @@ def _trained_in(module: nn.Module, names: Container[str] | None = None) -> str |
         if parameter is not None and parameter.requires_grad and (names is None or name in names):
             return f"{type(module).__name__}.{name}"
     children = _children_among(module, names)
-    if names is None:  # It is called as a whole, and so runs all the members of its lists.
+    if names is None:  # The module is called as a whole, so every member of its lists runs.
         children = [m for child in children for m in child.modules() if parameters_of(m)]
     return next(filter(None, map(_trained_in, children)), None)
 
 
 def _trained_in_each(members: Sequence[nn.Module]) -> str | None:
-    """The call may pick any one of these by its index, such as a frozen one."""
+    """Name a trained weight only if every member has one: ``layers[i]`` may pick a frozen one."""
     names = list(map(_trained_in, members))
     return names[0] if names and all(names) else None

@@ -27,9 +27,9 @@ _DEPTH = 3  # below an attribute, as in cache.layers[0].keys
 _MOST_ITEMS = 512  # in one attribute. Of a container with more, only the length is read.
 _MOST_PARAMETERS = 128  # With more, the call names a whole model, and none is read.
 _MOST_ELEMENTS = 2**14  # A larger tensor is sampled.
-_ULPS, _MOST_ROUNDING = 4, 0.004  # The second is half an ulp of bfloat16.
+_ULPS, _MOST_ROUNDING = 4, 0.004  # 0.004 is half an ulp of bfloat16.
 _NUMBERS = (int, float, complex)
-# A flag is no count: where one is turned twice and that matters, the values differ.
+# Flags are not read. If toggling one twice matters, the recompute's values differ anyway.
 _NO_STATE = frozenset({type(None), bool, str})
 
 
@@ -65,10 +65,10 @@ class _Sampled(NamedTuple):
 
 class Reading:
     def __init__(self, places: Places) -> None:
-        """Call this unobserved."""
+        """Call this inside ``unobserved()``."""
         self.values: dict[Entry, object] = {}
         self.samples = Samples(is_exact=False)
-        self.tensors: set[int] = set()  # the ids of those that were read
+        self.tensors: set[int] = set()  # the ids of the tensors that were read
         weights: list[tuple[Entry, Tensor]] = []
         for key, (_, owner) in places.owners.items():
             if is_a(owner, CONTAINERS):
@@ -104,14 +104,15 @@ class Reading:
                 continue
             steps = [(_Step(key, length, is_a(item, MAPPINGS)), part) for key, part in parts(item)]
             if is_a(item, (list, deque)) and all(type(part) in _NUMBERS for _, part in steps):
-                # As one value, or a window that has slid twice would show no item changed twice.
+                # Record a list of numbers as one value. Item by item, a sliding window that has
+                # moved twice might show no item that changed twice.
                 whole = entry._replace(path=(*entry.path, _Step(None, length, False)))
                 self.values[whole] = [part for _, part in steps if part == part]
             else:
                 queue += [(entry._replace(path=(*entry.path, step)), part) for step, part in steps]
 
     def _read_leaf(self, entry: Entry, value: object) -> bool:
-        """Returns whether that was all that there is to read."""
+        """Record a number, tensor, array or length. Returns False if the value may have parts."""
         if type(value) in _NUMBERS:
             self.values[entry] = value if value == value else "nan"
         elif is_a(value, Tensor):
@@ -139,12 +140,12 @@ class Reading:
             self.samples.take([(key, data)])
 
     def value_of(self, entry: Entry) -> object:
-        """A tensor's is its sample, which must be on the CPU by now."""
+        """The entry's value. For a tensor that is its sample, which must be on the CPU by now."""
         value = self.values.get(entry)
         return self.samples.on_cpu.get(value.key) if type(value) is _Sampled else value
 
 
-Pass = tuple[Reading, Reading]  # from before it and after it
+Pass = tuple[Reading, Reading]  # the readings from before and after one pass
 
 
 def updated_twice(places: Places, forward: Pass, recompute: Pass) -> Iterator[str]:
@@ -189,7 +190,10 @@ def _is_rounding(start: object, first: object, second: object) -> bool:
 
 
 def _is_only_set(places: Places, entry: Entry) -> bool:
-    """A time or a random number is new in each pass, and yet is no update."""
+    """Whether ``forward`` sets the attribute without reading it, as in ``self.t = time()``.
+
+    Such a value differs in each pass, but is not an update.
+    """
     owner = places.owners.get(entry.owner, ("", None))[1]
     forward = getattr(type(owner), "forward", None)
     return entry.attribute in _assigned_before_use(getattr(forward, "__code__", None))

@@ -22,7 +22,7 @@ class Cache(dict[Hashable, T], Generic[T]):
         self._size = 0
 
     def put(self, key: Hashable, value: T = None, size: int = 1) -> None:  # type: ignore[assignment]
-        """``size`` is for a fact that grows with a region, and counts its saved tensors."""
+        """``size`` weighs an entry that grows with a region: the number of its saved tensors."""
         if key not in self:
             if self._size + size > _MOST:
                 self.clear()

@@ -47,7 +47,7 @@ class _Reader(NamedTuple):
 def sample_of(tensor: Tensor) -> Sample | Tensor | None:
     """A few elements, or None if there are none to read.
 
-    On an accelerator they stay there, so that nothing waits, and may be a view of the tensor.
+    On an accelerator the sample stays on the device, to avoid a sync, and may be a view.
     """
     if (sample := read_sample(tensor)) is not None:
         return sample
@@ -75,7 +75,7 @@ def pick(tensor: Tensor) -> Tensor | None:
 def sampling_order(tensor: Tensor) -> tuple[int, ...]:
     """The order of the dimensions in which a tensor is sampled; empty for their own order.
 
-    On an accelerator it is that of the memory. The sample of a transposed tensor is then a view,
+    On an accelerator this is the memory order. The sample of a transposed tensor is then a view,
     and costs no kernel launch.
     """
     if tensor.is_cpu or tensor.is_nested or tensor.layout is not torch.strided:
@@ -108,7 +108,7 @@ def read_sample(tensor: Tensor) -> Sample | None:
         words, size, span, step, gather = _reader(dtype, tensor.shape, tensor.stride())
         storage, offset = tensor.untyped_storage(), tensor.storage_offset()
         start, misaligned = divmod(storage.data_ptr(), size)
-    except RuntimeError:  # Nested, sparse and functional tensors lack one of those.
+    except RuntimeError:  # Nested, sparse and functional tensors lack strides or a storage.
         return None
     if misaligned or not (start and span) or (offset + span) * size > storage.nbytes():
         return None
@@ -125,7 +125,7 @@ def sampled_words(span: memoryview, size: int, most: int) -> memoryview:
 
 
 def checksum_of(tensor: Tensor) -> Sample | list[Tensor] | None:
-    """What changes with any one element, or with their order. On an accelerator it stays there.
+    """A checksum of the elements and their order. On an accelerator it stays on the device.
 
     The elements are folded into a rectangle of integers, whose rows and columns are summed. Such
     sums wrap around, and so are the same in whatever order a kernel adds.
@@ -146,7 +146,7 @@ def checksum_of(tensor: Tensor) -> Sample | list[Tensor] | None:
         sums = [words.sum(dim, dtype=dtype) for dim in (0, 1)]
         if data.is_cpu:
             return _hashed(b"".join(map(bytes_of, sums)))
-        # In the tensor's own dtype they are joined with its samples, at no further kernel launch.
+        # In the tensor's own dtype, the sums join its samples with no further kernel launch.
         return [each.view(data.dtype) if data.is_floating_point() else each for each in sums]
 
 
@@ -160,7 +160,7 @@ def _rows(length: int) -> int:
 
 
 def bytes_of(tensor: Tensor) -> bytes:
-    """Every element of a dense tensor. It would synchronise an accelerator."""
+    """Every element of a dense tensor. On an accelerator this synchronises."""
     if type(tensor) is Tensor and (memory := memory_of(tensor)) is not None:
         return memory.tobytes()
     contents = bytearray(tensor.nbytes)
@@ -179,7 +179,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _step(length: int, most: int = SAMPLE_SIZE) -> int:
-    """A step that shared a factor with the shape would meet the same few columns every time."""
+    """The sampling stride. It is coprime to ``length``, or it would hit only a few columns."""
     step = max(-(-length // most), 1)
     while length and math.gcd(step, length) != 1:
         step += 1

@@ -46,7 +46,7 @@ class Obstacle(NamedTuple):
     fix: str  # completes "to save the memory, ..."
     # Whether a recompute would only repeat a write, as torch's does, and could still be checked.
     can_repeat: bool = False
-    # Whether it is an obstacle only if a recompute turns out not to be exact. See rule 6.
+    # Whether the obstacle holds only if a recompute turns out not to be exact. See rule 6.
     is_provisional: bool = False
 
 
@@ -79,7 +79,7 @@ class Site(NamedTuple):
 
 
 class ChosenSite(Site):
-    """That of a block which ``--fit`` has chosen. Its user has never asked for a checkpoint."""
+    """The site of a block that ``--fit`` chose. Its user never asked for a checkpoint."""
 
     __slots__ = ()
 

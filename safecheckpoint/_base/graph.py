@@ -24,7 +24,7 @@ def nodes_behind(
 def nodes_from(
     roots: Iterable[Node | None], numbers: range, barriers: Container[int | None] = ()
 ) -> dict[int, Node]:
-    """The same, from some nodes on."""
+    """Like ``nodes_behind``, but starting from nodes instead of tensors."""
     found: dict[int, Node] = {}
     stack = list(roots)
     while stack:

@@ -39,7 +39,7 @@ def high_water_mark(device: torch.device) -> int:
 
 
 def may_search_kernels(device: torch.device) -> bool:
-    """For each new shape, cuDNN's search takes the largest workspace that fits, for a moment."""
+    """Whether ``cudnn.benchmark`` is on, which briefly takes a huge workspace per new shape."""
     return device.type == "cuda" and torch.backends.cudnn.benchmark
 
 
@@ -66,14 +66,15 @@ def capacity(device: torch.device) -> int:
 def return_freed_blocks() -> None:
     """Make glibc give the memory of each large CPU tensor back to the system when that is freed.
 
-    It would keep blocks of up to 32 MiB for reuse, and the gaps can outgrow the step's tensors.
+    By default glibc keeps blocks of up to 32 MiB for reuse, and the gaps between them can outgrow
+    the step's tensors.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _limits_of_groups() -> Iterator[int]:
-    """Those of a container or a scheduler's job. Each control group above ours has its own."""
+    """The memory limits of our control group and its ancestors, as set for a container or a job."""
     lines = _GROUPS.read_text().splitlines() if _GROUPS.exists() else []
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if controllers in _GROUP_LIMITS:
@@ -85,7 +86,10 @@ def _limits_of_groups() -> Iterator[int]:
 
 
 def _limits_of_process() -> Iterator[int]:
-    """These count memory that is only mapped too, so what they leave is added to the resident."""
+    """The process's rlimits, as limits on resident memory.
+
+    An rlimit also counts memory that is only mapped, so its headroom is added to the resident size.
+    """
     import resource  # Windows has no such module.
 
     for kind, counted in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
@@ -94,7 +98,10 @@ def _limits_of_process() -> Iterator[int]:
 
 
 def _of_process(name: str) -> int:
-    """Linux's ``getrusage`` would not do, as its mark starts at that of the parent process."""
+    """A size from ``/proc/self/status``, in bytes.
+
+    ``getrusage`` is only the fallback: on Linux its peak starts at the parent process's.
+    """
     if _STATUS.exists() and (found := re.search(rf"{name}:\s*(\d+) kB", _STATUS.read_text())):
         return int(found[1]) * 1024
     import resource  # Windows has no such module.

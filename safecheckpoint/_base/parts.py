@@ -39,7 +39,7 @@ def built_in_base(container: object) -> Any:
 
 
 def attributes_of(owner: object) -> dict[Hashable, object]:
-    """A copy of those in its dict and those in its slots."""
+    """A new dict of the object's attributes, from both its ``__dict__`` and its slots."""
     own = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else {}
     return {**own, **slot_values(owner)}
 
@@ -49,7 +49,7 @@ def slot_values(owner: object) -> dict[Hashable, object]:
     for name, member in slots_of(type(owner)).items():
         try:
             found[name] = member.__get__(owner)
-        except AttributeError:  # It is not set yet.
+        except AttributeError:  # The slot is not set yet.
             continue
     return found
 

@@ -36,14 +36,14 @@ def memory_of(tensor: Tensor) -> memoryview | None:
         return None
     try:
         size = tensor.nbytes if tensor.is_contiguous() else 0
-    except RuntimeError:  # Compressed sparse layouts refuse both questions.
+    except RuntimeError:  # Compressed sparse layouts raise in is_contiguous() and nbytes.
         return None
     address = address_of(tensor, size) if size else 0
     return _BYTES[address : address + size] if address else None
 
 
 def span_length(tensor: Tensor) -> int:
-    """The number of places from the first element to the last, of a tensor that has any."""
+    """How many storage elements a non-empty tensor spans, from its first to its last."""
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 

@@ -38,9 +38,11 @@ _EIGHT_BIT_TOLERANCE = 0.25
 _NOISE_FLOOR = 2e-6
 _OUTLIER = 100  # times the median
 
-# Samples under lower keys are numbers, which can be close. The others are only equal or not.
+# Keys below this hold values, which are compared within a tolerance. Samples under higher keys are
+# compared only for equality.
 NUMBERS_END = 2**40
-SCRATCH, CHECKSUM = 2 * NUMBERS_END, 4 * NUMBERS_END  # what is added to the keys of those
+# Key offsets for scratch tensors and checksums.
+SCRATCH, CHECKSUM = 2 * NUMBERS_END, 4 * NUMBERS_END
 
 
 def autocast_tolerance(accelerator: str | None) -> float:
@@ -52,7 +54,7 @@ def autocast_tolerance(accelerator: str | None) -> float:
 
 
 def digest(tensor: Tensor) -> Sample | None:
-    """What stands for a tensor when every element counts."""
+    """A SHA-256 of all the tensor's elements, for ``determinism_check="exact"``."""
     if (data := readable(tensor)) is None:
         return None
     return torch.uint8, hashlib.sha256(bytes_of(data)).digest()
@@ -68,8 +70,8 @@ class Difference(NamedTuple):
 class _Batch(NamedTuple):
     """Samples of one dtype that are still on an accelerator."""
 
-    keys: list[int]  # theirs
-    sizes: list[int]  # theirs, in bytes
+    keys: list[int]  # one for each sample
+    sizes: list[int]  # of each sample, in bytes
     joined: Tensor  # one after another
 
 
@@ -79,7 +81,7 @@ class Samples:
 
     is_exact: bool  # whether they are digests of every element
     on_cpu: dict[int, Sample] = field(default_factory=dict)
-    # Those on an accelerator: first as views of their tensors, and after ``join`` as copies.
+    # Samples on an accelerator: first views of their tensors, and after ``join`` copies.
     views: dict[int, Tensor] = field(default_factory=dict)
     batches: list[_Batch] = field(default_factory=list)
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # see ``sampling_order``
@@ -101,7 +103,7 @@ class Samples:
                 self.orders[key] = sampling_order(tensor if data is None else data)
 
     def take_checksums(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
-        """The same with a checksum of each, whose keys are multiples of ``CHECKSUM`` higher."""
+        """Like ``take``, but store checksums, under keys offset by multiples of ``CHECKSUM``."""
         for key, tensor in tensors:
             if type(checksum := checksum_of(tensor)) is tuple:
                 self.on_cpu[CHECKSUM + key] = checksum
@@ -114,7 +116,7 @@ class Samples:
         return {key for key, sample in other.on_cpu.items() if ours.get(key, sample) != sample}
 
     def take_whole(self, key: int, data: Tensor, to_cpu: bool) -> None:
-        """The same with every element of a dense tensor."""
+        """Like ``take``, but store every element of one dense tensor."""
         if to_cpu:
             self.on_cpu[key] = data.dtype, bytes_of(data)
         else:
@@ -134,7 +136,7 @@ class Samples:
                 self.batches.append(_Batch(list(group), sizes, torch.cat([*group.values()])))
 
     def tolerance(self, at_least: float = 0.0) -> float:
-        """That of the coarsest dtype: a float32 result inherits the wobble of a bfloat16 step."""
+        """The coarsest dtype's tolerance: a float32 result inherits a bfloat16 step's rounding."""
         dtypes = [d for d, _ in self._values() if d.is_floating_point or d.is_complex]
         tolerance = max([at_least, *(TOLERANCE.get(d, _EIGHT_BIT_TOLERANCE) for d in dtypes)])
         is_float32 = tolerance == TOLERANCE[torch.float32]
@@ -191,7 +193,8 @@ def compare(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> Diffe
     if not is_float:
         return Difference("its elements differ", int((~same).sum()) > half)
     gap = (first - second).masked_fill(same, 0)
-    # A mask's huge values, or leftovers in padding, must not pass for the size of the others.
+    # Clamp outliers, such as a mask's -1e9 or garbage in padding, which would inflate the tolerance
+    # for the other elements.
     sizes = first.abs().nan_to_num(0.0, 0.0, 0.0)
     limit = max(float(sizes[~same].max()), _OUTLIER * float(sizes.median()))
     size = _magnitude(sizes.clamp(max=limit) if sizes.median() else sizes)
@@ -204,7 +207,7 @@ def compare(a: Tensor, b: Tensor, tolerance: float, floor: float = 0.0) -> Diffe
 
 
 def move_to_cpu(many: Iterable[Samples]) -> None:
-    """Bring samples to the CPU with one transfer, and so one synchronisation, a device."""
+    """Move samples to the CPU with one transfer, and so one synchronisation, per device."""
     places: dict[torch.device, list[tuple[Samples, _Batch]]] = {}
     for samples in (unique := dict.fromkeys(many)):
         for batch in samples.batches:

@@ -18,32 +18,34 @@ _MOST_KEYS = 4096
 @dataclass(eq=False, slots=True)
 class SiteMemory:
     has_had_backward: bool = False
-    # Whether its long lists of modules are recorded whole: it calls most of their members, or it
-    # has compiled code, in which no hook sees a call.
+    # Whether long lists of modules are recorded whole: the site calls most of their members, or has
+    # compiled code, in which no hook sees a call.
     records_all_members: bool = False
 
     # Rule 2: the ``Way`` that was exact the last time that there was a choice.
     way: int | None = None
     # For each group of statistics, by their shapes: whether rewinding them at once was exact.
     statistics: dict[Hashable, bool] = field(default_factory=dict)
-    counters: set[Hashable] = field(default_factory=set)  # that a recompute has stepped again
+    # The counters that a recompute has incremented a second time.
+    counters: set[Hashable] = field(default_factory=set)
 
-    # Rule 3: the worst ``Finding`` that no way could better, and whether its outputs must decide.
+    # Rule 3: the worst ``Finding`` that no ``Way`` improved on, and whether recomputes must run to
+    # the end so that the outputs can be compared.
     usual_finding: int = 0
     runs_to_end: bool = False
 
     # Rule 4: whether its recompute takes back a write of its forward. None until one seems to.
     takes_back: bool | None = None
 
-    # Rule 5: whether it loads weights.
+    # Rule 5: whether the function loads weights.
     loads_weights: bool = False
 
-    # Rule 6: for each kind of tensor that it writes, whether a recompute is exact without a copy.
+    # Rule 6: for each kind of written tensor, whether a recompute is exact without a copy.
     needs_no_copy: dict[Hashable, bool] = field(default_factory=dict)
     copied: frozenset[Hashable] = frozenset()  # the kinds that its calls copy beforehand
     hides_writes: bool = False  # whether only an accelerator's values have shown a write
-    replaces_tensors: bool = False  # whether it has put another value in a large tensor's place
-    others_replace_tensors: bool = False  # whether other code does that before its backward
+    replaces_tensors: bool = False  # whether the forward has replaced a large tensor
+    others_replace_tensors: bool = False  # whether other code replaces one before the backward
 
     # Rule 7: whether its function can tell the passes apart, and what only its recomputes write.
     knows_its_pass: bool = False
@@ -55,7 +57,7 @@ class SiteMemory:
         return self.replaces_tensors or self.others_replace_tensors
 
     def trim(self) -> None:
-        """Keys with an address or a size in them would pile up in a long run."""
+        """Bound the tables whose keys hold an address or a size, which pile up in a long run."""
         for table in (self.statistics, self.second_pass_entries):
             if len(table) > _MOST_KEYS:
                 table.clear()

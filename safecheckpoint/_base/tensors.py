@@ -94,7 +94,7 @@ def has_graph(tensor: Tensor) -> bool:
 
 
 def is_computed(value: object) -> bool:
-    """Whether any value is a tensor that has a graph."""
+    """Whether ``value``, which may be of any type, is a tensor with a graph."""
     return is_a(value, Tensor) and has_graph(value)
 
 
@@ -133,7 +133,7 @@ def memory_key(tensor: Tensor) -> int:
 
 
 def memory_keys(tensors: Iterable[Tensor]) -> Container[int]:
-    """Their keys. A key leaves when its storage is freed, since a new storage may get it."""
+    """The ``memory_key`` of each tensor. A freed storage's key drops out, as it may be reused."""
     return weakref.WeakValueDictionary({id(each): each for each in map(_memory_of, tensors)})
 
 
@@ -143,7 +143,7 @@ def _memory_of(tensor: Tensor) -> object:
         return _memory_of(inner[0])
     try:
         return tensor.untyped_storage()
-    except (RuntimeError, ValueError):  # It has no storage, or is lazy.
+    except (RuntimeError, ValueError):  # The tensor has no storage, or is lazy.
         return tensor
 
 

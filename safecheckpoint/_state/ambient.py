@@ -28,7 +28,7 @@ from .._torch.settings import (
     thread_settings,
 )
 
-_call = getattr(operator, "call", lambda function: function())  # It is new in Python 3.11.
+_call = getattr(operator, "call", lambda function: function())  # new in Python 3.11
 
 
 class Switch:
@@ -44,10 +44,11 @@ fitting = Switch()
 
 
 class _Table(NamedTuple):
-    settings: list[Setting]  # The thread's come first. They have no name: no other thread waits.
-    getters: list[Callable[[], object]]  # of the same
+    # Thread-local settings come first. They have no name, as no other thread waits for them.
+    settings: list[Setting]
+    getters: list[Callable[[], object]]  # one for each setting
     watched: list[bool]  # whether each is one of ``SET_BY_HAND``
-    attention_order: int  # the index of that one
+    attention_order: int  # the index of the setting for the attention backends' order
 
 
 @functools.cache
@@ -81,11 +82,11 @@ class Ambient:
 
     @classmethod
     def now(cls, only_autocast: bool = False) -> Ambient:
-        """Autocast is all that torch's own checkpoint restores."""
+        """Read the settings. Autocast is all that torch's own checkpoint restores."""
         return cls._read(_table(accelerator_type(), only_autocast))
 
     def again(self) -> Ambient:
-        """The same settings as they are now. That is this very object if they are as usual."""
+        """Read the settings again. If they are unchanged, the result is usually this object."""
         return self._read(self.table)
 
     @classmethod
@@ -102,7 +103,7 @@ class Ambient:
     def after_attention(self) -> Ambient:
         """On recent GPUs a process's first attention call reorders the backends for good.
 
-        It then uses the new order, so its recompute must use that too.
+        That call already uses the new order, so its recompute must use it too.
         """
         index = self.table.attention_order
         if index < 0 or (order := attention_order()) == self.values[index]:
@@ -122,7 +123,7 @@ class Ambient:
         return changed
 
     def leave(self) -> None:
-        """Come back to these settings, from a stretch that counted as an autocast block."""
+        """Restore these settings, and end one level of autocast nesting."""
         self.apply()
         leave_autocast()
 

@@ -14,7 +14,7 @@ from .._torch.modules import global_pre_hooks
 
 Listener = Callable[[nn.Module], None]
 
-# That of our hook. The compiler guards on it, so a new one for each call would recompile.
+# The id of our global pre-hook. The compiler guards on it, so a new id per call would recompile.
 LISTENER_KEY = -1
 _listeners: dict[Listener, int] = {}  # each with its thread
 _lock = threading.RLock()

@@ -21,17 +21,17 @@ class Key(enum.Enum):
     VALUES = enum.auto()  # a tensor's memory and values
     REQUIRES_GRAD = enum.auto()
 
-    __hash__ = object.__hash__  # An enum's own is written in Python.
+    __hash__ = object.__hash__  # Enum.__hash__ is written in Python, and slow.
 
 
 class Role(enum.Enum):
     """How the call comes by a value."""
 
-    ARGUMENT = enum.auto()  # It is an argument, or is inside one.
-    BUFFER = enum.auto()  # It is a tensor that a module holds directly.
-    OWNED = enum.auto()  # It is otherwise inside a module, or inside the object of a method.
-    NAMED = enum.auto()  # It is reached only through a closure or a global.
-    TAG = enum.auto()  # It is an attribute of a parameter.
+    ARGUMENT = enum.auto()  # an argument, or something inside one
+    BUFFER = enum.auto()  # a tensor that a module holds directly
+    OWNED = enum.auto()  # anything else inside a module, or inside the object of a method
+    NAMED = enum.auto()  # reached only through a closure or a global
+    TAG = enum.auto()  # an attribute of a parameter
 
     __hash__ = object.__hash__
 

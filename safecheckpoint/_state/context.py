@@ -26,7 +26,7 @@ _last = _NONE_SET
 
 
 def context_variables() -> Variables:
-    """``torch.compile`` leaves hundreds of them set, so each value is looked into only once."""
+    """The variables now set. ``torch.compile`` leaves hundreds, so each value is inspected once."""
     global _last
     if not (context := contextvars.copy_context()):
         return _NONE_SET

@@ -12,7 +12,7 @@ whole: set[int] = set()
 attributes: dict[int, frozenset[str]] = {}
 # What keeps each id meaningful: a finalizer, or the object if it cannot be held weakly.
 _held: dict[int, object] = {}
-# Counts the calls, so that a record made before one is not used after it.
+# Counts the calls of ``leave_alone``, so that a record made before one is not used after it.
 revision = 0
 
 

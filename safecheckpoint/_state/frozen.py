@@ -32,7 +32,7 @@ from .walk import parts_of
 
 _Build = Callable[[Sequence[Any]], object]  # makes a value from its ``parts_of``
 _PLAIN_BASES = object, dict, collections.OrderedDict, list, set, SimpleNamespace
-# These bits of a class's flags tell one that a ``class`` statement has made.
+# These bits of ``__flags__`` identify a class that was made by a ``class`` statement.
 _IS_ON_HEAP, _IS_IMMUTABLE = 1 << 9, 1 << 8
 
 
@@ -110,7 +110,7 @@ class Freezer:
         self._leading, self._tables = leading, tables
 
     def freeze(self, value: Any, inside: Container[int] = ()) -> object:
-        """If the value is frozen, then so is all in it whose id is in ``inside``."""
+        """Freeze a value that leads to a graph, and also its parts whose ids are in ``inside``."""
         if (key := id(value)) in self.frozen:
             return self.frozen[key]
         if key not in self._leading:
@@ -156,8 +156,9 @@ class Thawer:
     def __init__(self, unpacked: Mapping[int, Tensor]) -> None:
         """``unpacked`` has the data of some frozen tensors already, by their identity."""
         self.thawed: dict[int, object] = {}  # by identity
-        self.tables: list[tuple[object, Contents]] = []  # those that live, as they were recorded
-        self.owners: list[object] = []  # the objects among which those may be attributes
+        # The live tables, with their recorded contents.
+        self.tables: list[tuple[object, Contents]] = []
+        self.owners: list[object] = []  # the objects whose ``__dict__`` may be among ``tables``
         self.substitutes: set[int] = set()  # the ids of the stand-ins that must replace an original
         self._unpacked = unpacked
 
@@ -184,7 +185,8 @@ class Thawer:
             live = frozen.original()
         else:  # Should another list have taken its address, rewinding that one does no harm.
             live = today if id(today) == frozen.identity and type(today) is frozen.kind else None
-        if frozen.contents is not None:  # It is known before its contents, which may lead back.
+        # Register the table first: its contents may refer back to it.
+        if frozen.contents is not None:
             self.thawed[frozen.identity] = frozen.build(()) if live is None else live
         todays = () if live is None else parts_of(live)
         parts = self._all(frozen.parts, todays)
@@ -227,7 +229,7 @@ class Thawer:
 
 
 def _builder_of(value: Any) -> _Build | None:
-    """A way to make another like it, which holds nothing of it. None if there is none."""
+    """A function that builds a similar object and holds no reference to ``value``, or None."""
     kind = type(value)
     if issubclass(kind, tuple):
         return functools.partial(_make_tuple, kind)
@@ -249,8 +251,10 @@ def _builder_of(value: Any) -> _Build | None:
 
 
 def _is_all_visible(value: object) -> bool:
-    """Whether items and attributes are all that it has. A class in C may have hidden fields,
-    and a sentinel has nothing but its identity."""
+    """Whether the value can be rebuilt from its items and attributes.
+
+    A class written in C may have hidden fields, and a sentinel has nothing but its identity.
+    """
     kind = type(value)
     if kind is object or hasattr(kind, "__del__") or is_a(value, (nn.Module, Tensor, type)):
         return False
@@ -269,7 +273,7 @@ def _make_object(kind: type, parts: Sequence[object]) -> object:
 
 
 def _make_module(kind: type, parts: Sequence[object]) -> object:
-    """It shares the dict, which may not be filled yet if a hook's closure leads back here."""
+    """Share the dict instead of copying it: in a cycle through a hook it is not filled yet."""
     made: object = object.__new__(kind)
     object.__setattr__(made, "__dict__", parts[0])
     return made
@@ -278,7 +282,7 @@ def _make_module(kind: type, parts: Sequence[object]) -> object:
 def _make_tuple(kind: Any, items: Sequence[object]) -> object:
     try:
         return tuple.__new__(kind, items)
-    except TypeError:  # It is a result tuple that is defined in C.
+    except TypeError:  # a result tuple that is defined in C, as in torch.return_types
         return kind(items)
 
 

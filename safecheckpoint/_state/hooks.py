@@ -31,12 +31,12 @@ class Hooks:
         self._sizes = {id(table): (table, len(table)) for table in self._tables()}
 
     def _tables(self) -> list[_Table]:
-        """Those that hold any hook."""
+        """The hook tables that are not empty."""
         tables = (*map(tensor_hook_tables, self._tensors), *map(hook_tables, self._modules))
         return [table for each in tables for table in each if table]
 
     def are_fewer(self) -> bool:
-        """Stopping between a removal and the registration that follows it would lose the hook."""
+        """Whether a hook was removed. Stopping before it is registered again would lose it."""
         return any(len(table) < size for table, size in self._sizes.values())
 
     def remove_new(self) -> None:

@@ -49,12 +49,12 @@ class Form(enum.Enum):
     GENERATOR = enum.auto()  # of random numbers
     OPAQUE = enum.auto()
 
-    __hash__ = object.__hash__  # An enum's own is written in Python.
+    __hash__ = object.__hash__  # Enum.__hash__ is written in Python, and slow.
 
 
 @dataclass(eq=False, slots=True)
 class Kind:
-    """It holds nothing that leads to its class, whose methods may close over a whole model."""
+    """Facts about a class, with no reference to it: its methods may close over a whole model."""
 
     form: Form
     has_dict: bool
@@ -63,7 +63,7 @@ class Kind:
     keeps_statistics: bool
     is_recurrent: bool
     is_compiled: bool
-    # Those that run when an instance is called, if they have a closure or name global data.
+    # The methods that run when an instance is called, if they have a closure or name global data.
     methods: list[weakref.ref[FunctionType]]
 
 
@@ -119,7 +119,7 @@ def is_foreign(module_name: object) -> bool:
 
 
 def has_own_globals(function: FunctionType) -> bool:
-    """Those of torch, of this package and of the standard library are not the program's state."""
+    """Whether the function's globals are the program's: not torch's, ours or the stdlib's."""
     return not is_foreign(function.__globals__.get("__name__"))
 
 
@@ -133,7 +133,7 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 
 def all_names(code: CodeType) -> set[str]:
-    """The same with every attribute that it mentions."""
+    """Every global and attribute name that the code, or a function defined in it, mentions."""
     return set(code.co_names).union(*map(all_names, _inner_code(code)))
 
 

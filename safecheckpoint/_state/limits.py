@@ -2,7 +2,7 @@
 
 MAX_ITEMS = 4096  # in a container that is recorded
 MAX_OPENED = 512  # in a container whose items are looked into
-MAX_OPENED_NAMED = 32  # the same in a closure or a global, where a longer one is a log or data
+MAX_OPENED_NAMED = 32  # MAX_OPENED for a closure or global, where more means a log or data
 MAX_MEMBERS = 8  # in a list of modules that are recorded whole before they are called
 MAX_VALUES = 20_000  # that one walk looks into
 
@@ -11,8 +11,9 @@ MAX_VALUES = 20_000  # that one walk looks into
 ROOM, ROOM_INSIDE, OBJECT_COST = 13, 7, 3
 
 COPIED_BYTES = 2**20  # A tensor up to this size is copied, unless it is a parameter.
-SMALL_BYTES = 64 * 2**10  # the same on an accelerator, for one that is not a module's own
-TOTAL_COPIED_BYTES = 8 * 2**20  # of those, for one walk
-MAX_COPY_BYTES = 64 * 2**20  # Up to this size it is copied once its call site is known to write it.
+SMALL_BYTES = 64 * 2**10  # COPIED_BYTES for a ``Role.OWNED`` tensor on an accelerator
+TOTAL_COPIED_BYTES = 8 * 2**20  # of all such copies, for one walk
+# A tensor up to this size is copied once its call site is known to write it.
+MAX_COPY_BYTES = 64 * 2**20
 WEIGHT_SAMPLE_SIZE = 8  # words of a frozen weight on the CPU. Each one read is a cache miss.
 MAX_SAMPLED = 32  # the tensors of one walk that are sampled on an accelerator

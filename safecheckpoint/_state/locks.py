@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.0005
 # How long a thread may stand still in code that waits, and anywhere else, such as in a kernel.
 _PATIENCE_WHILE_WAITING = 0.1
 _PATIENCE = 10.0
-# A thread that has run for less than this share of such a while is waiting too, wherever it is.
+# A thread that gets less than this share of CPU time over this many seconds counts as waiting.
 _ASLEEP_SECONDS, _ASLEEP_SHARE = 0.25, 0.1
 _WAITING_FILES = (threading.__file__, __file__)
 
@@ -38,13 +38,13 @@ class Owner:
     """One thread's work. The guard for nested backward calls can move it to another thread."""
 
     thread: int = field(default_factory=threading.get_ident)  # where it is running now
-    native_id: int = field(default_factory=threading.get_native_id)  # of the same
+    native_id: int = field(default_factory=threading.get_native_id)  # of that thread
     is_recomputing: bool = False  # whether it is inside a checkpointed function's second run
 
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    owner: Owner  # whose claims never wait for each other
+    owner: Owner  # Claims of one owner never wait for each other.
     covers: Callable[[], set[Hashable]]  # asked only when another thread has a claim too
 
 

@@ -17,10 +17,10 @@ from .tables import Contents
 
 
 class Names:
-    """Finding a name is slow, and is put off until one is needed. It holds no argument."""
+    """Finds names lazily, because the search is slow. It holds none of the call's arguments."""
 
     def __init__(self, record: Record, arguments: Mapping[int, str]) -> None:
-        """``arguments`` has their names, by id."""
+        """``arguments`` has the names of the call's arguments, by id."""
         self._parts = [(part.notes, part.tables) for part in record.parts]
         self._arguments = arguments
         self._namespaces = {key for notes, _ in self._parts for key in notes.globals}
@@ -64,7 +64,7 @@ class Names:
 
     @functools.cached_property
     def _holders(self) -> dict[int, int]:
-        """By ids. The first way to a value is the shortest."""
+        """The id of each value's holder, by the value's id. The first link is the shortest path."""
         return dict(link for notes, _ in reversed(self._parts) for link in reversed(notes.links))
 
     @functools.cached_property

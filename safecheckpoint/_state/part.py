@@ -22,17 +22,18 @@ from .tensors import Tensors
 from .walk import Depth, Found, by_graph
 from .wide_walk import walk_for
 
-# A route costs as much as its walk. If none is of use, two walks in this many make one.
+# Making a route costs as much as a walk. While routes keep failing, only two walks in this many
+# make one.
 _WALKS_FOR_EACH_ROUTE = 8
 
 
 class Part:
-    """It is never changed, so calls can share it."""
+    """The recorded tables and tensors of one walk. It is never changed, so calls can share it."""
 
     __slots__ = ("__weakref__", "notes", "reach", "roots", "source", "tables", "tensors")
 
     def __init__(self, tables: Tables, tensors: Tensors, source: object = None) -> None:
-        """``source`` is what it was made from, which must live for as long as it is shared."""
+        """``source`` is what the part was made from, and must live while the part is shared."""
         self.reach, self.notes = tables.reach, tables.notes
         self.tables, self.tensors, self.source = tables, tensors, source
         self.roots: Sequence[Found] = ()  # the modules and objects at which a call's own walk ended
@@ -49,7 +50,7 @@ class Part:
 
 
 class _Walked(NamedTuple):
-    """What is kept of the last walk from a module or an object. It holds none of the program's."""
+    """What is kept of the last walk from a module or object. It keeps no program object alive."""
 
     latest: weakref.ref[Part]
     notes: Notes
@@ -58,10 +59,10 @@ class _Walked(NamedTuple):
     tensor_traits: object  # on which the notes depend
     atoms: bytes  # whether each value in the signature is an atom
     route: Route | None
-    misses: int  # how many walks before it no route has saved
+    misses: int  # how many walks in a row were needed because no route worked
 
     def current_part(self, root: object) -> Part | None:
-        """None if a new walk would find anything new, other than numbers and similar tensors."""
+        """The part as it is now, or None if more than numbers and similar tensors have changed."""
         if (latest := self.latest()) is not None:
             part = latest.now()
             if part.tables is latest.tables or self._leads_to_the_same(part, {}):
@@ -81,7 +82,7 @@ class _Walked(NamedTuple):
         return part if is_alike and self._leads_to_the_same(part, new_ids) else None
 
     def _leads_to_the_same(self, part: Part, new_ids: Mapping[int, int]) -> bool:
-        """A counter that has moved on leads nowhere new. ``new_ids`` is for replaced tensors."""
+        """Whether only atoms, such as counters, or the tensors in ``new_ids`` were replaced."""
         if part.tables.signature == self.signature and not new_ids:
             return True
         then, now = memoryview(self.signature).cast("Q").tolist(), part.tables.held()

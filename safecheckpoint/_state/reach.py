@@ -12,8 +12,8 @@ from .change import Role
 
 class Reach(NamedTuple):
     tables: list[Any]
-    keyed: list[dict[Hashable, object]]  # the program's own dicts among those, if not empty
-    owners: list[object]  # the objects whose ``__dict__`` is among them
+    keyed: list[dict[Hashable, object]]  # the program's own non-empty dicts among ``tables``
+    owners: list[object]  # the objects whose ``__dict__`` is among ``tables``
     namespaces: list[dict[str, object]]  # the globals of its code, which follow the tables
     tensors: list[Tensor]
     modules: list[nn.Module]
@@ -36,12 +36,12 @@ class Notes(NamedTuple):
     tensor_roles: Sequence[Role]
     limits: Sequence[int]  # how much of each tensor is read: see ``tensors.limits_for``
     constants: set[int]  # the tensors that are neither parameters nor have a graph
-    computed: set[int]  # those that have a graph
+    computed: set[int]  # the tensors that have a graph
     statistics: set[int]  # BatchNorm's buffers
     is_own: bool  # whether the walk was one call's own, and left modules and objects to others
     has_compiled_code: bool  # in which no hook sees a module being called
     has_lazy_tensors: bool
     has_recurrent_layers: bool
-    iterator: int | None = None  # one that its code may advance, if a wide walk has met any
-    may_write: bool = False  # whether that walk has met code of the user's that names an output
-    names_data: bool = False  # whether that walk has met code that may use a tensor's ``.data``
+    iterator: int | None = None  # the id of an iterator that the code may advance (wide walks only)
+    may_write: bool = False  # whether a wide walk met user code that may print, log or write
+    names_data: bool = False  # whether a wide walk met code that may use a tensor's ``.data``

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._torch.tensors import tree_leaves
 
-# These ask their first argument only for its shape, its dtype or its device.
+# The operators that read only the metadata of their first argument.
 _ASKS_FOR_METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "requires_grad"}
 )
@@ -33,7 +33,7 @@ class Reads(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if torch.compiler.is_compiling():  # Compiled code may read any of them.
+        if torch.compiler.is_compiling():  # Compiled code may read any tensor unseen.
             self.unread = set()
         elif self.unread:
             given = args[1:] if _name_of(func) in _ASKS_FOR_METADATA else args

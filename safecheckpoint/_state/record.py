@@ -63,7 +63,10 @@ class Record:
         return method.__func__ is nn.Module.__call__
 
     def _add_own(self, values: list[Found]) -> Sequence[Found]:
-        """Returns the roots that they lead to. A model gives each layer the same mask and so on."""
+        """Record the call's own values, and return the modules and objects that they lead to.
+
+        Calls share the part where they can, since a model gives each layer the same mask and so on.
+        """
         key = *map(_identity, values), self.depth, exempt.revision
         if (part := _own.find(key)) is None or part.now() is not part:
             walk = walk_for(self.depth, stops_at_roots=True).run(values)
@@ -81,7 +84,7 @@ class Record:
         self.parts.append(part_for((value, 0, role, room), self.depth, members))
 
     def listener(self, then: Callable[[int], None]) -> Callable[[nn.Module], None]:
-        """What adds a module as it is called. ``then`` gets the position of the new part."""
+        """A listener that records each module as it is called. ``then`` gets the part's index."""
         known, members = set(map(id, self.modules())), set(map(id, self.members()))
 
         def add_module(module: nn.Module) -> None:
@@ -96,7 +99,7 @@ class Record:
         return add_module
 
     def now(self) -> Record:
-        """This very object, unless something has changed."""
+        """The state as it is now: ``self`` if nothing has changed."""
         parts = list(map(Part.now, self.parts))
         return self if parts == self.parts else Record(self.depth, parts)
 
@@ -118,7 +121,7 @@ class Record:
             if then.tensors is not now.tensors:
                 changes |= then.tensors.changes(now.tensors)
             for entry, change in changes.items():
-                # Two parts can hold one list. It is then the call's own if either says so.
+                # Two parts can hold one list. It counts as NAMED only if both say so.
                 if entry not in found or (found[entry].role is NAMED is not change.role):
                     found[entry] = change
         return found
@@ -135,7 +138,7 @@ class Record:
         return [tensor for part in self.parts for tensor in part.tensors.tensors]
 
     def parameters(self) -> list[Tensor]:
-        """Also those of the members of long lists, which may not have been recorded."""
+        """The parameters in reach, including those of long lists' unrecorded members."""
         below = [parameter for member in self.members() for parameter in member.parameters()]
         return [*filter(is_parameter, self.tensors()), *below]
 
@@ -152,7 +155,7 @@ class Record:
                 yield part.tensors.tensors[n], part.tensors.values(n)
 
     def ids(self) -> set[int]:
-        """Those of its tables and its tensors."""
+        """The ids of the record's tables and tensors."""
         found: set[int] = set()
         for part in self.parts:
             found.update(map(id, (*part.reach.tables, *part.reach.namespaces)), part.tensors.ids)

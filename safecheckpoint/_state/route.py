@@ -63,7 +63,7 @@ class Route:
         return list(map(wanted.__getitem__, self._spans)) if is_same else None
 
     def _identify(self, wanted: list[object]) -> bytes:
-        """With their types, as another object may have taken a dead one's address."""
+        """The objects' addresses and types: a new object may have taken a dead one's address."""
         return addresses_in([*self._fixed(wanted), *map(type, wanted)])
 
 

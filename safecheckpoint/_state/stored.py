@@ -1,6 +1,7 @@
 """A record and a call's arguments, in the form in which they wait for the backward.
 
-Usually that is as they are. But whatever leads to an autograd graph is frozen: see ``frozen.py``.
+Usually they are held unchanged. But whatever leads to an autograd graph is frozen: see
+``frozen.py``.
 """
 
 from __future__ import annotations
@@ -56,9 +57,9 @@ class Stored:
         return Record(self.record.depth, thawed), arguments
 
     def succeed(self) -> None:
-        """If the last call to reach the same module still lives, a cycle may be keeping it alive.
+        """Take over from the last call to reach the same module, and break any cycle that holds it.
 
-        That needs a change in the module's lists or objects, after which it was walked anew.
+        Such a cycle needs a change in the module's lists or objects, which causes a new walk.
         """
         notes = self.record.parts[-1].notes
         last = _last.find(key := notes.links[0][0])

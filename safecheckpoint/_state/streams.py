@@ -61,7 +61,7 @@ class _GlobalReader:
     """
 
     def __init__(self) -> None:
-        # The objects, views of their memory, its contents, and the states that go with those.
+        # The generator objects, views of their memory, those bytes, and the matching states.
         self._last: tuple[object, list[memoryview], object, tuple[object, ...]] = ((), [], None, ())
 
     def read(self) -> tuple[object, ...]:

@@ -31,7 +31,7 @@ FORGOTTEN = object()  # in place of a recorded value that was let go, and is no 
 _BY_VALUE = frozenset({int, float, str, torch.Size, torch.device})
 # From Python 3.13 the collector may list attributes for their object, and not for its ``__dict__``.
 _HAS_INLINE_ATTRIBUTES = sys.version_info >= (3, 13)
-_EMPTY: Contents = {}  # Half of a model's tables are, and can share their copy.
+_EMPTY: Contents = {}  # Half of a model's tables are empty, and share this copy.
 _END = (object(),)  # follows each table, so that its section of a signature has an end
 _END_ADDRESS = addresses_in([*_END])
 _NO_ADDRESS = bytes(8)  # a section that matches no table's
@@ -58,7 +58,7 @@ def read(table: Any) -> Contents:
 
 
 def write(table: Any, key: Hashable, value: Any) -> None:
-    """Ctrl-C can cut this short. It is then called again, which does no harm."""
+    """Set or delete one entry. If Ctrl-C cuts this short, it is safe to call it again."""
     base = built_in_base(table)
     if key is ORDER:
         _reorder(table, value)
@@ -127,7 +127,7 @@ class Tables:
     __slots__ = ("_probes", "contents", "notes", "reach", "signature", "substituted")
 
     def __init__(self, reach: Reach, notes: Notes, contents: list[Contents] | None = None) -> None:
-        """Without ``contents`` they are read now."""
+        """Without ``contents``, the tables are read now."""
         self.reach, self.notes, self.signature = reach, notes, b""
         self.substituted: Sequence[int] = ()  # see ``with_contents``
         self._probes: list[object] = [_END] * (2 * len(reach.tables))
@@ -159,7 +159,7 @@ class Tables:
         return held
 
     def now(self) -> Tables:
-        """This very object, unless something has changed."""
+        """The tables as they are now: ``self`` if nothing has changed."""
         if not self.contents or (signature := addresses_in(self.held())) == self.signature:
             return self
         then, now = self.signature.split(_END_ADDRESS), signature.split(_END_ADDRESS)
@@ -172,9 +172,10 @@ class Tables:
         return later
 
     def with_contents(self, reach: Reach, contents: Mapping[int, Contents]) -> Tables:
-        """The same with other contents at some positions, which it lists in ``substituted``.
+        """A copy with other contents at some positions, which are listed in ``substituted``.
 
-        Those no longer hold their values, whose addresses may be used again, and are always read.
+        Those positions no longer keep their values alive. The addresses may be reused, so ``now``
+        always reads those tables again.
         """
         made = Tables(reach, self.notes, self.contents.copy())
         made.substituted = sorted({*self.substituted, *contents})

@@ -41,8 +41,8 @@ class Values(NamedTuple):
     # counter of its own, so that our writes do not trouble a backward that is still to come.
     memory: Tensor | None
     contents: bytes | Tensor | None  # the copy, or on the CPU a sample
-    samples: Samples | None  # those that were taken on an accelerator
-    key: int  # its own in those
+    samples: Samples | None  # the samples that were taken on an accelerator
+    key: int  # this tensor's key in ``samples``
 
     @property
     def has_copy(self) -> bool:
@@ -69,7 +69,7 @@ class Values(NamedTuple):
 
 
 def kind_key(tensor: Tensor) -> Hashable:
-    """The same for the corresponding tensors of a model's blocks, and in every step."""
+    """A key that the corresponding tensors of a model's blocks share, in every step."""
     return tensor.dtype, tensor.numel(), is_parameter(tensor)
 
 
@@ -111,7 +111,7 @@ class Tensors:
     """Some tensors at one moment. Everything is by position."""
 
     tensors: Sequence[Tensor]
-    ids: Sequence[int]  # theirs, also where only a version counter is left in a tensor's place
+    ids: Sequence[int]  # the tensors' ids, even where only a version counter is left
     roles: Sequence[Role]
     limits: Sequence[int]
     dense: Sequence[Tensor]  # what has each one's memory: itself, or the shard in a wrapper
@@ -121,8 +121,8 @@ class Tensors:
     # On the CPU: a view of the bytes that are read, and what it showed.
     windows: dict[int, memoryview]
     contents: dict[int, bytes]
-    borrowed: Sequence[int] = ()  # those whose memory is numpy's or a file's, and may be gone
-    on_device: Sequence[int] = ()  # those that are read, and are on an accelerator
+    borrowed: Sequence[int] = ()  # the positions whose memory is numpy's or a file's
+    on_device: Sequence[int] = ()  # the positions that are read and are on an accelerator
     clones: dict[int, Tensor] | None = None  # see ``with_clones``
     samples: Samples | None = None  # see ``with_samples``
 
@@ -150,7 +150,7 @@ class Tensors:
             self.windows.pop(n, None)
             if limit == UNREAD:
                 continue
-            if not data.nbytes:  # A memory may start empty. A weight that is empty is away.
+            if not data.nbytes:  # A buffer may start empty. An empty weight is offloaded.
                 if limit != SAMPLED and data is not _NOTHING:
                     self.memories[n], self.windows[n] = data.data, memoryview(b"")
             elif data.is_cpu and (span := span_of(data)) is not None:
@@ -171,7 +171,7 @@ class Tensors:
         self.borrowed, self.on_device = borrowed, on_device
 
     def now(self) -> Tensors:
-        """This very object if nothing has changed, and if it has no values from an accelerator."""
+        """The tensors now: ``self`` if nothing has changed and it has no accelerator values."""
         tensors, dense, windows = self.tensors, self.dense, self.windows
         marks = [*map(version_of, tensors), *map(_requires_grad, tensors), *map(_address, dense)]
         is_same = marks == self.marks
@@ -202,7 +202,7 @@ class Tensors:
         return self.forms, self.marks[len(self.ids) : 2 * len(self.ids)]
 
     def with_clones(self) -> Tensors:
-        """Copy the small ones on an accelerator too, with one kernel launch for each dtype."""
+        """Also copy the small tensors on an accelerator, with one kernel launch for each dtype."""
         clones = {
             n: torch.empty_like(self.memories[n]) for n in self.on_device if n in self.memories
         }
@@ -210,9 +210,9 @@ class Tensors:
         return replace(self, clones=clones) if clones else self
 
     def with_samples(self, is_close: bool, skipped: Role | None = None) -> Tensors:
-        """Sample those on an accelerator that have no copy, and whose role is not ``skipped``.
+        """Sample the accelerator tensors that have no copy, and whose role is not ``skipped``.
 
-        A close look is at all of them, and misses no element of a small one.
+        With ``is_close``, every accelerator tensor is sampled, and small ones get a full checksum.
         """
         chosen = self.on_device
         if not is_close:
@@ -233,7 +233,7 @@ class Tensors:
         return Values(version, address, *self.forms[n], memory, contents, self.samples, n)
 
     def changes(self, later: Tensors) -> Changes:
-        """On an accelerator only those that a version, an address or a fetched sample shows."""
+        """The changes. On an accelerator only versions, addresses and fetched samples show one."""
         found: Changes = {}
         total, positions = len(self.ids), set(compress(count(), map(ne, self.forms, later.forms)))
         for place in compress(count(), map(ne, self.marks, later.marks)):
@@ -255,12 +255,12 @@ class Tensors:
         return found
 
     def large_arguments(self) -> list[int]:
-        """The ids of those whose copies are worth holding only if the forward writes them."""
+        """The ids of large arguments, whose copies are needed only if the forward writes them."""
         large = [n for n, copy in self.contents.items() if len(copy) > limits.SMALL_BYTES]
         return [self.ids[n] for n in large if self.roles[n] is Role.ARGUMENT]
 
     def without(self, tensors: Container[int], copies: Container[int]) -> Tensors:
-        """Keep only a version counter of the tensors with the first ids, and no copy of others."""
+        """Keep only version counters of ``tensors``, and drop the copies of ``copies``, by id."""
         gone = [n for n, key in enumerate(self.ids) if key in tensors or key in copies]
         if not gone:
             return self

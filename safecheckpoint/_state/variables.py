@@ -38,7 +38,7 @@ _IMPLIED = ("__call__", "__enter__", "__exit__", "__iadd__", "__setitem__")
 
 
 class Variables(NamedTuple):
-    """It holds no class and no function, which may close over a whole model."""
+    """What some code can reach by name. Held weakly, as code may close over a whole model."""
 
     owners: list[tuple[weakref.ref[Owner], tuple[str, ...]]]  # each with the names of its data
     closures: list[weakref.ref[FunctionType]]  # the functions that have state of their own
@@ -60,7 +60,10 @@ def namespace_of(owner: Owner) -> dict[str, object]:
 
 
 def behind_function(function: FunctionType) -> Variables:
-    """A lambda that is made in each step shares those of the last. It is not among the owners."""
+    """The variables that a function can reach. The function itself is not among the owners.
+
+    The result is cached by code object, so a lambda that is made anew in each step reuses it.
+    """
     key, found = _of_code.get(function.__code__, (0, None))
     if found is None or key != id(function.__globals__):
         search = _Search()
@@ -99,7 +102,7 @@ class _Search:
 
     def add_attributes(self, owner: type | ModuleType, names: Iterable[str], depth: int) -> None:
         cls, names = owner if isinstance(owner, type) else None, list(names)
-        if cls is not None and "apply" in names:  # That is how an autograd Function is called.
+        if cls is not None and "apply" in names:  # ``Function.apply`` runs ``forward``.
             names.append("forward")
         for each in own_bases(cls) if cls else [owner]:
             namespace = vars(each)
@@ -109,7 +112,7 @@ class _Search:
                     self._data.setdefault(each, []).append(name)
 
     def finish(self, apart_from: FunctionType | None) -> Variables:
-        for function, cls, depth in self._functions:  # It grows meanwhile.
+        for function, cls, depth in self._functions:  # ``_read`` appends to this list.
             self._read(function, cls, depth + 1)
         self._data.pop(apart_from, None)  # type: ignore[arg-type]
         functions = [each for each, _, _ in self._functions if each is not apart_from]
@@ -135,7 +138,7 @@ class _Search:
     def _add_value(
         self, value: object, cls: type | None, names: Collection[str], depth: int
     ) -> bool:
-        """Follow it if it leads to code, of which ``names`` may be used. Returns if it is data."""
+        """Follow a value that leads to code, using ``names``. Returns whether the value is data."""
         if is_a(value, (staticmethod, classmethod, property, functools.cached_property)):
             held = (getattr(value, name, None) for name in ("__func__", "fget", "func"))
             value = next(filter(None, held), None)
@@ -182,7 +185,7 @@ def _enclosed_by(function: FunctionType) -> list[object]:
 
 
 def _may_write(code: CodeType) -> bool:
-    """A library's layers name such things in branches that training never takes."""
+    """Whether user code names a way to write. Installed libraries do so in unused branches."""
     return not (code.co_filename.startswith(_INSTALLED) or _OUTPUTS.isdisjoint(all_names(code)))
 
 

@@ -47,7 +47,7 @@ class Depth(NamedTuple):
     copied: frozenset[Hashable] = frozenset()  # the kinds of tensor to copy whatever their size
     searches_long_lists: bool = False  # for tensors, although their items are not looked into
     most_members: float = limits.MAX_MEMBERS
-    # With this it takes a ``WideWalk``. It tells the hooks whose state is not to be recorded.
+    # If set, a ``WideWalk`` is used. It recognises the hooks whose state is not to be recorded.
     skips_hook: Callable[[object], bool] | None = None
 
     @property
@@ -75,7 +75,7 @@ def parts_of(value: Any) -> Sequence[object]:
 
 
 def by_graph(tensors: Iterable[Tensor]) -> tuple[set[int], set[int]]:
-    """The ids of those that have no graph and are not parameters, and of those that have one."""
+    """The ids of the non-parameter tensors without a graph, and of the tensors with one."""
     constants, computed = set[int](), set[int]()
     for tensor in tensors:
         if type(tensor) is not nn.Parameter:
@@ -98,7 +98,7 @@ class Walk:
         self.reach = Reach([], [], [], [], [], [], [], [], [], [])
         self._depth, self._stops_at_roots, self._members = depth, stops_at_roots, members
         self._queue: list[Found] = []
-        self._position = 0  # of the first value in it that is still to be looked into
+        self._position = 0  # of the first value in the queue that is still to be looked into
         self._seen: set[object] = set(exempt.whole)
         # The parts of the ``Notes``.
         self._roles: dict[int, Role] = {}
@@ -148,7 +148,7 @@ class Walk:
         )  # fmt: skip
 
     def route(self) -> Route:
-        """A way to find the same again. It needs only the holders of what it cannot start from."""
+        """A ``Route`` to this walk's objects, through the holders of those it cannot start from."""
         needed = {holder for value, holder, _, _ in self._queue if not can_start_route(value)}
         attributes = list(map(vars, self.reach.modules))
         needed.update(map(id, self.reach.owners), map(id, self.reach.modules), map(id, attributes))
@@ -171,7 +171,7 @@ class Walk:
             self._roles[id(table)] = role
 
     def _values_in(self, table: dict[Any, object], owner: object) -> Iterable[object]:
-        """Those that the user has not exempted with ``leave_alone(owner, name)``."""
+        """The table's values, except those exempted with ``leave_alone(owner, name)``."""
         if (ignored := exempt.attributes.get(id(owner))) is None:
             return dict.values(table)
         self._ignored[id(table)] = ignored
@@ -221,7 +221,10 @@ class Walk:
             self._add_methods(kind.methods)
 
     def _add_members(self, members: Iterable[Any], room: int) -> None:
-        """A closure over 100 blocks runs one. The rest of a block is recorded when it runs."""
+        """Record only the members' own attributes: a closure over 100 blocks may run just one.
+
+        The rest of a block is recorded when it runs.
+        """
         for member in members:
             if member is not None and id(member) not in self._seen:
                 self.reach.members.append(member)
@@ -231,13 +234,13 @@ class Walk:
                     self._add_own_buffers(member, buffers, room)
 
     def _add_own_buffers(self, member: nn.Module, buffers: object, room: int) -> None:
-        """``block.forward(x)`` uses these, and no hook sees that call."""
+        """Record a member's buffers now: ``block.forward(x)`` uses them, and no hook sees that."""
         if isinstance(buffers, dict):
             self.reach.tables.append(buffers)
             self._push(self._values_in(buffers, member), id(buffers), BUFFER, room)
 
     def _add_tensor(self, tensor: Tensor, role: Role) -> None:
-        if tensor.is_inference():  # It cannot be saved, and cannot change.
+        if tensor.is_inference():  # An inference tensor cannot be saved, and cannot change.
             return
         self.reach.tensors.append(tensor)
         self._tensor_roles.append(role)
@@ -309,7 +312,7 @@ class Walk:
             return
         # torch has no negative strides, and few kernels for other dtypes than these.
         view = array[(*(slice(None, None, -1 if step < 0 else 1) for step in array.strides), ...)]
-        with contextlib.suppress(TypeError, ValueError):  # It holds objects or long records.
+        with contextlib.suppress(TypeError, ValueError):  # The array holds objects or long records.
             view = view if view.dtype.kind in "bifc" else view.view(f"i{view.itemsize}")
             self._push([torch.from_numpy(view)], id(array), role, 1)
 
@@ -327,7 +330,7 @@ class Walk:
         cls, name = type(bound.__self__), getattr(bound.__func__, "__name__", "")
         if (methods := _methods.get(key := (kind_of(cls), name))) is None:
             _methods.put(key, methods := methods_behind(cls, [name]))
-        if name != "__call__" and name != "forward":  # Those come with the object itself.
+        if name != "__call__" and name != "forward":  # These two are walked with the object itself.
             self._add_methods(methods)
 
     def _add_methods(self, methods: list[Any]) -> None:

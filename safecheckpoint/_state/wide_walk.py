@@ -45,7 +45,7 @@ _WEAK: tuple[type, ...] = (
 
 
 def _held_weakly(holder: Any) -> object:
-    """As a block may hold its model or its trainer."""
+    """What a weak reference, proxy or weak dict holds. A block may hold its trainer that way."""
     if is_a(holder, weakref.ProxyTypes):
         with contextlib.suppress(ReferenceError, AttributeError):
             return holder.__sizeof__.__self__
