@@ -111,8 +111,9 @@ def checkpoint(
     return call(function, args, kwargs, settings)  # type: ignore[arg-type]
 
 
-# The mark does not stop dynamo from tracing through this function from its caller. It matters after
-# a graph break in the region: dynamo then runs this frame as it is, and so reaches our engine.
+# ``never_compiled`` does not stop dynamo from tracing through this function from its caller. It
+# matters after a graph break in the region: dynamo then runs this frame eagerly, and so reaches our
+# engine.
 @never_compiled
 def call(
     function: Callable[..., T],

@@ -197,7 +197,7 @@ def report() -> Report:
 
 
 def report_until_exit() -> Report:
-    """One that counts every call of the process."""
+    """Start a report that counts every call of the process."""
     scope.default = Report()
     scope.default._usage.is_read_late = True
     return scope.default
@@ -248,7 +248,7 @@ class Row:
             self._usages = [report._usage for report in reports]
 
     def note_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
-        """They count for as long as this row lives, and so does what it keeps."""
+        """Count a region's inputs as held for as long as this row lives."""
         with _lock:
             for usage in self._usages:
                 usage.begin(self, inputs)

@@ -37,7 +37,7 @@ class Routing:
 
     @property
     def is_auditing(self) -> bool:
-        """A program that turns the patch on itself gets it, as it would without the audit."""
+        """Whether calls go to the audit. If the program turns the patch on, the patch wins."""
         return self.is_audited and (self.forced is Engine.ORIGINAL or not self.is_patched)
 
 
@@ -75,5 +75,5 @@ def note_plain(function: Callable[..., object]) -> None:
 
 def note_traced(function: Callable[..., object]) -> None:
     """A tracer other than dynamo is recording this call, which torch's checkpoint will run."""
-    if not is_inside_compile():  # Else it was noted when dynamo traced it.
+    if not is_inside_compile():  # Otherwise the call was noted when dynamo traced it.
         note_elsewhere(function, "torch", "export, make_fx or a fake mode was tracing it")

@@ -25,7 +25,7 @@ class Applied:
     _forwards: list[Forward] = field(repr=False)
 
     def remove(self) -> None:
-        """Stop checkpointing these blocks and deferring the head. It can be repeated."""
+        """Stop checkpointing these blocks and deferring the head. A second call does nothing."""
         for forward in self._forwards:
             forward.uninstall()
 

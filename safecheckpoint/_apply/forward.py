@@ -26,7 +26,7 @@ _Forward = Callable[..., object]
 
 
 class Forward:
-    listener: Listener | None = None  # who hears where a wide result went
+    listener: Listener | None = None  # is told whether a wide result was tiled or made real
 
     def __init__(self, block: nn.Module, hidden: _Forward | None, is_on: bool = True) -> None:
         self.block = weakref.ref(block)
@@ -39,7 +39,7 @@ class Forward:
 
     @classmethod
     def of(cls, block: nn.Module) -> Forward | None:
-        """The block's, even if another library has since wrapped ``forward`` again."""
+        """The block's ``Forward``, even if another library has since wrapped ``forward`` again."""
         forward = getattr(vars(block).get(REPLICATE), "__self__", None)
         return forward if isinstance(forward, cls) else None
 
@@ -123,7 +123,8 @@ class HeadForward(Forward):
 class ModelForward(Forward):
     """For a model with no output layer, which may call ``F.linear(h, embedding.weight)`` itself.
 
-    That takes a look at every operator, so it stops after a first forward with no such product.
+    Finding that call means intercepting every operator, so the search stops if the first forward
+    makes no such product.
     """
 
     has_logits: bool | None = None
@@ -131,7 +132,8 @@ class ModelForward(Forward):
     def _applies_to(self, args: Sequence[object]) -> bool:
         if torch.compiler.is_compiling() or self.has_logits is False:
             return False
-        # An encoder leaves its fast path if it is watched, and then fills padded places otherwise.
+        # Under a TorchFunctionMode, nn.TransformerEncoder leaves its inference fast path, and then
+        # returns other values at padded positions.
         parts = () if torch.is_grad_enabled() else self._live_block().modules()
         return not any(isinstance(part, nn.TransformerEncoder) for part in parts)
 

@@ -54,11 +54,11 @@ def run_in(region: Region, run: Callable[[], object], arguments: object) -> obje
 
 
 def _saves_only(region: Region, arguments: object) -> bool:
-    """A region holds its arguments anyway, so releasing these would free nothing."""
+    """Whether the region saved only its arguments, in which case a release frees nothing."""
     saved = [slot.tensor for slot in region.live_slots()]
     with unobserved():
         given = [tensor for tensor in tensors_in(arguments) if is_dense(tensor)]
-        # torch's checkpoint saves an empty tensor of its own beside them.
+        # torch's checkpoint saves an empty tensor of its own beside the arguments.
         return bool(saved) and all(
             tensor is not None
             and is_dense(tensor)

@@ -80,7 +80,7 @@ def _walk(parent: nn.Module, test: _Test, prefix: str) -> Iterator[tuple[str, nn
             if test(name, module) or any(_walk(module, test, f"{name}.")):
                 yield name, module
         elif _can_be_called(module) and test(name, module):
-            # Where regions exist inside it already, those stand for it.
+            # If the module already contains checkpointed blocks, list those instead: no nesting.
             existing = list(_walk(module, _is_checkpointed, f"{name}."))
             yield from existing or [(name, module)]
         else:
@@ -96,7 +96,7 @@ def _can_be_called(module: nn.Module) -> bool:
 
 
 def _forward_of(module: nn.Module) -> object:
-    """That of its class. A scripted module's class has none to show."""
+    """The ``forward`` of the module's class. A scripted module's class exposes none."""
     return getattr(type(module), "forward", nn.Module.forward)
 
 
@@ -145,7 +145,7 @@ def _from_predicate(predicate: Callable[..., object]) -> _Test:
 
 
 def _default_tests(model: nn.Module) -> Iterator[_Test]:
-    """Members of containers come first. Else an encoder and a decoder of one class would win."""
+    """Try containers' members first, or an encoder and a decoder of one class would be picked."""
     for parents in (CONTAINERS, nn.Module):
         members = [
             child
@@ -171,7 +171,7 @@ def _among_repeated(blocks: list[nn.Module], model: nn.Module) -> _Test:
             repeated.update(map(id, filter(is_block, _children_with_repeats(stack))))
 
     def is_stage(module: nn.Module) -> bool:
-        """One of a ResNet or a UNet, which only holds blocks. Those make better regions."""
+        """Whether the module only holds blocks, like a ResNet stage. Blocks are better regions."""
         weighted = [unwrapped(child) for child in module.children() if _has_parameters(child)]
         if _forward_of(module) is not nn.Sequential.forward:
             # A stage has several lists of repeated blocks. A T5 layer has one list of its parts.
@@ -188,7 +188,7 @@ def _has_repeats(container: nn.Module) -> bool:
 
 
 def is_block(module: nn.Module) -> bool:
-    """Whether a region around it could save memory. One of torch's layers saves only its input."""
+    """Whether checkpointing the module could save memory. torch's own layers save only inputs."""
     if not (_can_be_called(module) and _has_parameters(module)):
         return False
     is_torchs = str(getattr(_forward_of(module), "__module__", "")).startswith("torch.nn.")
@@ -200,7 +200,7 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def weights_of(module: nn.Module) -> list[Tensor]:
-    """Its own. FSDP may have replaced its parameters with plain tensors."""
+    """The module's own weights, including plain tensors that FSDP has put in their place."""
     views = [value for value in vars(module).values() if is_a(value, Tensor)]
     return [*module.parameters(recurse=False), *(views if views and is_sharded(module) else [])]
 

@@ -83,7 +83,7 @@ def watch_backwards(undo: ExitStack) -> None:
 
 @never_compiled
 def _is_part_of_a_step() -> bool:
-    """A model may differentiate its own results, and so does a loss in tiles."""
+    """Whether this backward is inside a step: in another backward, a model's forward or a tile."""
     return current_backward_id() != -1 or notice.is_inside_model() or is_differentiating_a_tile()
 
 
@@ -96,10 +96,10 @@ def _end_backward() -> None:
 
 @never_compiled
 def _choice_of(module: nn.Module, args: object, kwargs: object) -> Choice | None:
-    """None if this call needs nothing."""
+    """The module's ``Choice``, made on first sight. None if the call can run unchanged."""
     choice = choices.get(id(module))
     is_new = choice is None or (not choice.is_trained and torch.is_grad_enabled())
-    # A recompute must run as its forward did.
+    # Choose nothing new during a backward: a recompute must run as its forward did.
     if is_new and not is_tracing() and current_backward_id() == -1:
         models.meet(module, (args, kwargs))
         choice = choices.get(id(module))
@@ -156,7 +156,7 @@ def _note_cache(call: kv_cache.ModelCall) -> None:
 
 @starts_no_graph
 def _call_compiled(module: nn.Module, choice: Choice, run: _Call) -> object:
-    """The compiler reads ``forward`` as it traces, and again in the guards of each call."""
+    """Keep the blocks' stand-ins on for the whole call, as tracing and guards read ``forward``."""
     blocks = _put_on_blocks(module, choice)
     try:
         return run()
@@ -174,7 +174,7 @@ def _put_on_blocks(module: nn.Module, choice: Choice) -> list[forwards.Lent]:
     found = []
     for each in models.blocks_inside(module, choice):
         block = each.block()
-        # Around a block that is compiled apart, the region is our own.
+        # A block that is compiled separately gets an eager region around it instead.
         if block is None or is_compiled(type(block)) or id(block) in exempt.whole:
             continue
         if each.put_on(each):
@@ -193,7 +193,10 @@ def _take_off(blocks: list[forwards.Lent]) -> None:
 def _do_without(
     module: nn.Module, choice: Choice, blocks: list[forwards.Lent], error: Exception
 ) -> None:
-    """The one graph has not run, so the call can be made again, unless a hook has run before it."""
+    """Stop checkpointing the blocks after ``fullgraph=True`` has refused them.
+
+    The graph has not run, so the call can be made again, unless a pre-hook has already run.
+    """
     if has_forward_pre_hooks(module):
         raise CheckpointError(
             f"--fit checkpoints the blocks of this {type(module).__name__}, but {_NO_REGION}.\n"

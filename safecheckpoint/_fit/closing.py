@@ -42,7 +42,7 @@ class Asked(NamedTuple):
 
 
 def count_weights_after_steps(report: _report.Report) -> RemovableHandle:
-    """By the end the models may be gone, and without regions nothing else would count them."""
+    """Measure memory after optimizer steps 1, 2, 4 and so on: at exit the models may be gone."""
     steps = itertools.count(1)
 
     @never_compiled
@@ -105,7 +105,8 @@ def _on_the_peak(report: _report.Report, asked: Asked, has_run_out: bool) -> Ite
     if has_run_out:
         when = "" if phase is None else f" {phase.value}"
         yield f"safecheckpoint: the program ran out of memory{when}."
-    if not (asked.report and _has_regions(report)):  # Else the report has just shown it.
+    # With --report and regions, the report has just shown this table.
+    if not (asked.report and _has_regions(report)):
         yield from _memory.table(memory)
     advice = _memory.advice(memory, _cures_at_hand(report, asked, memory), phase)
     yield _report.printable(f"What to try next: {advice}.")

@@ -43,13 +43,13 @@ class Lent(Forward):
     def __init__(self, block: nn.Module, account: Account) -> None:
         super().__init__(block, None)
         self.account = self.listener = account
-        # Another thread must not take it off between our putting it on and torch's reading it.
+        # Another thread must not remove the stand-in before torch has read ``forward``.
         self.lock = threading.RLock()
 
     @starts_no_graph
     def lend(self, module: nn.Module, call: Callable[[], object]) -> object:
         """Make a call of the module with this as its ``forward``."""
-        if vars(module).get("forward") is self:  # It is on for the compiler.
+        if vars(module).get("forward") is self:  # ``_put_on_blocks`` has installed it already.
             return call()
         loan = _Loan(self)
         try:
@@ -59,7 +59,7 @@ class Lent(Forward):
             loan.end()
 
     def put_on(self, stand_in: object) -> bool:
-        """Returns False if it is on already."""
+        """Set ``stand_in`` as the block's ``forward``. Returns False if it is set already."""
         if (block := self.block()) is None or vars(block).get("forward") is stand_in:
             return False
         self.hidden, vars(block)["forward"] = vars(block).get("forward"), stand_in
@@ -74,7 +74,7 @@ class Lent(Forward):
 
 
 class _Loan:
-    """The ``forward`` for one call. It is off again by the time that the real one runs."""
+    """The ``forward`` for one call. It removes itself before the real ``forward`` runs."""
 
     @never_compiled
     def __init__(self, lent: Lent) -> None:
@@ -99,8 +99,8 @@ class _Loan:
 
 
 class FittedBlock(Lent, CheckpointedForward):
-    offloads = False  # for all of them
-    _region: Region | None = None  # that of the running call, for ``lend``
+    offloads = False  # one setting for all blocks
+    _region: Region | None = None  # the running call's region, for ``_after_hooks``
 
     def __init__(self, block: nn.Module, account: Account) -> None:
         super().__init__(block, account)

@@ -88,7 +88,7 @@ class _Data:
 
 
 def _disable_hooks(original: Callable[[str], Generator[None]], message: str) -> Generator[None]:
-    """The region is kept, so it need not see what is saved meanwhile."""
+    """Let ``torch.func`` run by setting the region's hooks aside. The region is then kept."""
     if (call := _running.call) is None or message == PROBE:
         return (yield from original(message))
     with hooks_set_aside(_running.region.hooks()) as were_ours:

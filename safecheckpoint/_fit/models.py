@@ -33,12 +33,12 @@ from .notice import Account
 class Choice:
     """What is done at the calls of one module."""
 
-    reference: weakref.ref[nn.Module]  # Its callback drops this entry.
-    is_trained: bool = False  # Otherwise it has been looked at only for its logits.
+    reference: weakref.ref[nn.Module]  # Drops this entry when the module dies.
+    is_trained: bool = False  # If False, the module was examined only for its logits.
     forward: Lent | None = None
-    account: Account | None = None  # if it is a model
+    account: Account | None = None  # set only for a whole model
     may_make_cache: bool = False
-    blocks: list[Lent] | None = None  # those inside it, once it has been called compiled
+    blocks: list[Lent] | None = None  # the blocks inside the module, once it has run compiled
 
     def is_plain(self, module: nn.Module) -> bool:
         is_chosen = self.forward or self.account or self.may_make_cache
@@ -52,7 +52,7 @@ _lock = threading.RLock()
 def meet(module: nn.Module, arguments: object) -> None:
     """Look at a module that is new, or that has run only without gradients so far."""
     with _lock, unobserved():
-        # One without weights of its own is a loss, an activation, or a slice of a model.
+        # A module with no new weights is a loss, an activation, or a slice of a known model.
         if all(_is_trained(part) or not weights_of(part) for part in module.modules()):
             _choice_for(module).is_trained = True
         elif torch.is_grad_enabled() and any(
@@ -97,7 +97,7 @@ def _choice_for(module: nn.Module) -> Choice:
 
 
 def _tensors_of(module: nn.Module, arguments: object) -> Iterator[torch.Tensor]:
-    """A frozen network that gradients flow through saves activations too."""
+    """The weights and the arguments: a frozen network saves activations if its input needs grad."""
     yield from (weight for part in module.modules() for weight in weights_of(part))
     yield from tensors_in(arguments)
 
@@ -148,8 +148,10 @@ def _defer_logits(model: nn.Module, blocks: dict[str, nn.Module], account: Accou
 
 
 def _head_of(model: nn.Module, blocks: dict[str, nn.Module]) -> nn.Module | None:
-    """Nobody has said that this model has logits. So its widest layer counts only if that is the
-    last, or has an output for each word of an embedding."""
+    """The layer that makes the logits, if the model seems to have any.
+
+    The widest layer counts only if it is the last, or has an output for each word of an embedding.
+    """
     if (layer := find_head(model, set(blocks.values()))) is None:
         return None
     *_, last = (part for part in model.modules() if weights_of(part) or part is layer)
@@ -158,7 +160,7 @@ def _head_of(model: nn.Module, blocks: dict[str, nn.Module]) -> nn.Module | None
 
 
 def _choose(kind: type[Lent], module: nn.Module, account: Account) -> bool:
-    """Not if the program has called ``apply`` itself. TorchScript has no Python forward to run."""
+    """Give the module a stand-in ``forward``, unless it is TorchScript or ``apply`` gave it one."""
     if is_scripted(module):
         if kind is FittedBlock:
             account.note_kept(module, "it is TorchScript")

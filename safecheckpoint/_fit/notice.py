@@ -17,12 +17,12 @@ from .._base.sizes import format_size
 from .._report import printable
 from .._tiles import LOGITS, Purpose, vocabularies_of
 
-_Fact = tuple[Hashable, str]  # what tells it from other facts, and its text
+_Fact = tuple[Hashable, str]  # a key that identifies the fact, and its text
 _ALREADY, _COMPILED, _CHECKPOINTED = "already", "compiled", "checkpointed"
 _MOST_FACTS = 8  # of one kind, for one model. A reason can name something new in each step.
 
 _said: set[Hashable] = set()
-_active: dict[Account, None] = {}  # those that have run since the last notice, in their order
+_active: dict[Account, None] = {}  # the accounts active since the last notice, in order
 _lock = threading.RLock()
 has_found_a_model = False
 
@@ -98,7 +98,7 @@ class Account:
     # ------------------------------------------------------------ what is said
 
     def facts(self, is_complete: bool) -> Iterator[_Fact]:
-        """``is_complete`` says that its step has ended, so that what has not run never will."""
+        """``is_complete`` says that the step has ended, so what has not run yet never will."""
         if self.is_trained:
             yield from self._on_blocks(is_complete)
         yield from self._on_wide_tensors()
@@ -182,7 +182,7 @@ def say_news(is_complete: bool = True) -> None:
         accounts = list(_active)
         _active.clear()
         for account in accounts:
-            # A program may copy its model in every step.
+            # Key facts by class name, since a program may copy its model in every step.
             facts = {
                 (account.name, account.is_trained, k): v for k, v in account.facts(is_complete)
             }

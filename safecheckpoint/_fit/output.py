@@ -26,15 +26,15 @@ _QUEUES = frozenset({"put", "put_nowait", "get", "get_nowait"})
 _QUEUE_MODULES = ("queue", "_queue", "multiprocessing.queues")
 _NAMES = _WRITES | _QUEUES
 _BLOCKS_CALLER = "safecheckpoint._apply.region"
-# These write caches and warnings, and only the first time.
+# These modules write caches and warnings, but only on first use.
 _ONCE_ONLY = ("importlib", "warnings", "torch._dynamo", "torch._inductor", "torch.utils.cpp_ext")
 
 
 class OutputWatch:
-    """That of one block."""
+    """Watches one block's calls for output."""
 
     def __init__(self) -> None:
-        self._hooks: object = None  # those that it had when it was last watched
+        self._hooks: object = None  # the block's hooks at its last call
         self._has_written = False
 
     def watching(self, call: Call) -> AbstractContextManager[None]:
@@ -97,7 +97,7 @@ def _is_warning(stream: object, frame: FrameType) -> bool:
 
 
 def _is_once_only(frame: FrameType) -> bool:
-    """Whether it is the work of an import or a compiler that the block has set off."""
+    """Whether the write comes from an import, a warning or a compiler that the block set off."""
     return any(name.startswith(_ONCE_ONLY) for name, _ in _frames_in_the_block(frame))
 
 

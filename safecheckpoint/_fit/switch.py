@@ -101,7 +101,8 @@ def _install(settings: _Settings) -> None:
     if settings.policy is not None:
         _undo.callback(setattr, budget.scope, "default", budget.scope.default)
         budget.scope.default = settings.policy
-    if _report.scope.default is None:  # Else the command line has one, and has the last word.
+    # If a default report exists, the command line owns it and prints the closing lines.
+    if _report.scope.default is None:
         _undo.callback(setattr, _report.scope, "default", None)
         _undo.enter_context(closing.count_weights_after_steps(_report.report_until_exit()))
         _undo.callback(atexit.unregister, _close_at_exit)
@@ -116,7 +117,7 @@ def _set(settings: _Settings | None) -> None:
 
 
 def _see_calls(is_on: bool) -> None:
-    """A recompute also does this, to run the modules as its forward did."""
+    """Turn interception of module calls on or off. A recompute sets it as its forward had it."""
     with _lock:
         _undo_calls.close()
         if is_on:

@@ -61,7 +61,7 @@ def _is_defined(tensor: Tensor) -> bool:
 
 def _owned_by(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
     for module in modules:
-        with contextlib.suppress(AttributeError):  # Its constructor has not finished.
+        with contextlib.suppress(AttributeError):  # The module's __init__ has not finished.
             yield from [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 

@@ -83,7 +83,7 @@ _REST_OUTSIDE_STEPS = {
 
 
 def beside_python(phase: Phase | None) -> set[Part]:
-    """The other parts of an evaluation, or of a training step."""
+    """The parts, except ``PYTHON``, that are alive in an evaluation or else in a training step."""
     parts = _ALIVE[phase] if phase is Phase.EVALUATION else set(Part) - {Part.EVALUATION}
     return parts - {Part.PYTHON}
 

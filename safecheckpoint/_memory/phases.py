@@ -25,7 +25,7 @@ class Phases:
         self._peak = 0  # the mark when ``of_peak`` was last set
 
     def enter(self, phase: Phase, device: torch.device | None) -> None:
-        """Without a device it is the last one."""
+        """Begin a phase. ``device=None`` means the same device as before."""
         if device is not None and device != self.device:
             self.current, self.device, self.growth = Phase.SET_UP, device, {}
             self._mark = self._peak = 0
@@ -42,4 +42,4 @@ class Phases:
             self.growth[self.current] = max(self.growth.get(self.current, 0), mark - self._at_start)
         if mark > self._peak * _CREEP:
             self.of_peak, self._peak = self.current, mark
-        self._mark = mark  # The program may have reset it.
+        self._mark = mark  # The program may have reset the high-water mark.

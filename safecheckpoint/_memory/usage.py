@@ -27,10 +27,10 @@ _Holding = dict[Part, set[StorageKey]]
 
 
 class Usage:
-    """Its owner must hold a lock around every call."""
+    """The memory figures of one report. Not thread-safe: the caller must hold a lock."""
 
     def __init__(self) -> None:
-        # Whether it is read only at exit, when the models may be gone.
+        # Whether the summary is read only at exit, when the models may be gone.
         self.is_read_late = False
         self.has_regions = False
         self._largest: collections.Counter[tuple[torch.device, Part]] = collections.Counter()
@@ -75,7 +75,7 @@ class Usage:
 
     def enter_phase(self, phase: Phase, device: torch.device | None) -> None:
         is_in_step = self.phases.current in (Phase.FORWARD, Phase.LOSS)
-        # The loss's backward belongs to it, and ends where that of the first region begins.
+        # The loss's backward counts as Phase.LOSS, until the first region's backward begins.
         if not (phase is Phase.BACKWARD and is_in_step and self._has_regions_waiting()):
             self.phases.enter(phase, device)
 
@@ -89,7 +89,7 @@ class Usage:
     def count_weights(self, has_run: bool = True) -> None:
         try:
             census = take_census(has_run)
-        except MemoryError:  # The last one has to do.
+        except MemoryError:  # Keep the figures of the last census.
             return
         self._vocabularies |= census.vocabularies
         # A graph's tensors and the allocator's gaps can only add to this, so the least is the best.
@@ -118,7 +118,7 @@ class Usage:
         parts = {key: size for key, size in parts.items() if size or key not in optional}
         peak = memory.high_water_mark(device) if memory.is_measurable(device) else None
         if peak is not None:
-            if Part.PYTHON.key in parts:  # It may have grown since the peak.
+            if Part.PYTHON.key in parts:  # Python's share may have grown since the peak.
                 left = peak - sum(parts.get(part.key, 0) for part in beside_python(phase))
                 parts[Part.PYTHON.key] = max(min(parts[Part.PYTHON.key], left), 0)
             parts[Part.REST.key] = max(peak - sum(parts.values()), 0)

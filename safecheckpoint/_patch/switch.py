@@ -82,7 +82,7 @@ def is_patched() -> bool:
 
 
 def undo_with_patch(action: Callable[[], None]) -> Callable[[], None]:
-    """Have ``unpatch`` call this first. Returns the way to call that off."""
+    """Have ``unpatch`` call ``action`` first. Returns a function that cancels this."""
     _dependants.append(action)
     return functools.partial(_dependants.remove, action)
 
@@ -110,7 +110,7 @@ def auditing() -> Iterator[None]:
     was_audited = routing.is_audited
     try:
         with ExitStack() as undo, ledger.afresh():
-            with _lock, patch():  # Its adapters stay when the block ends.
+            with _lock, patch():  # The patch's adapters outlast this block, as is_audited is set.
                 routing.is_audited = True
                 if not was_audited:
                     audit.install(undo)

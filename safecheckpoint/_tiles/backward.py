@@ -38,7 +38,10 @@ def anchor_for(
     device: torch.device,
     after: Sequence[Tensor],
 ) -> Tensor:
-    """``anchors`` has those of its inputs. Its backward comes before that of all in ``after``."""
+    """Make a node's anchor, whose backward runs before that of every tensor in ``after``.
+
+    ``anchors`` has the anchors of the node's inputs.
+    """
 
     def make() -> tuple[Tensor]:
         strides = [0] * layout.dim()
@@ -103,14 +106,14 @@ class _Step:
     """What one autograd node knows, apart from the operands that it saves."""
 
     tiles: Sequence[slice] = ()  # none for an anchor
-    early: Gradients | None = None  # those of the sum of its rows
+    early: Gradients | None = None  # the gradients of the rows' sum, if the forward formed them
 
     def __init__(self, node: Node, operands: Operands, anchors: Operands) -> None:
         self.node, self.operands, self.anchors = node, list(operands), list(anchors)
 
     def gradients(self, operands: Operands, gradient: Tensor) -> Gradients:
         uses, early = self.node.uses(), self.early
-        self.early = None  # They are scaled in place and given away.
+        self.early = None  # The early gradients are scaled in place, so serve only once.
         # A graph of the backward would hold every tile anyway, and vmap cannot add in place.
         is_whole = not self.tiles or torch.is_grad_enabled() or is_batched(gradient)
         if is_whole or any(node.is_watched for node in uses):
@@ -126,7 +129,7 @@ class _Step:
         return sums.totals
 
     def _whole_gradients(self, operands: Operands, gradient: Tensor) -> Gradients:
-        """Those of the node's own inputs."""
+        """The gradients of the node's direct inputs, computed whole instead of in tiles."""
         node, creates_graph = self.node, torch.is_grad_enabled()
         with as_recorded(gradient.device):
             with torch.set_grad_enabled(creates_graph):
@@ -149,13 +152,13 @@ class _Step:
 
 
 def _from_a_leaf(value: Tensor) -> tuple[Tensor, Tensor]:
-    """The leaf has one element, so the value is freed unless an operator saves it."""
+    """A one-element leaf, and ``value`` attached to it. The leaf does not keep ``value`` alive."""
     leaf = value.new_empty_strided(value.shape, [0] * value.dim(), requires_grad=True)
     return leaf, Attach.apply(leaf, value.detach)
 
 
 def _factors(uses: Mapping[Node, int], device: torch.device) -> Gradients:
-    """By what the hooks on a node multiply its gradient. Most often they return it as it is."""
+    """The factor by which each node's scaling hooks multiply its gradient, if they change it."""
     factors = {}
     for node in uses:
         if hooks := [hook for reference in node.scalings if (hook := reference()) is not None]:
@@ -192,8 +195,9 @@ class _Node(torch.autograd.Function):
 class _Sums(Tile):
     """The operands' gradients, added up over the tiles.
 
-    Autograd differentiates what comes after the products. Their own gradients are formed here, as
-    it would make a weight's whole gradient for each tile, and compute a final product for nothing.
+    Autograd differentiates what comes after the products. The products' gradients are formed here:
+    autograd would allocate a whole weight gradient for each tile, and compute a final product for
+    nothing.
     """
 
     def __init__(self, operands: Operands, uses: Mapping[Node, int], factors: Gradients) -> None:

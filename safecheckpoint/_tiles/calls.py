@@ -34,7 +34,7 @@ def is_ordinary(value: object) -> TypeGuard[Tensor]:
 
 
 def is_constant(value: object) -> bool:
-    """A tensor or a list could change before the call is run, also as the bound of a slice."""
+    """Whether the value is immutable. A tensor, even as a slice bound, could change meanwhile."""
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     return (
@@ -48,7 +48,7 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
     def split(self) -> tuple[Callable[..., Tensor], list[Deferred | Tensor]] | None:
-        """A function of its tensors that holds none of them, and those tensors.
+        """Split the call into a function that holds no tensor, and the tensors to pass to it.
 
         None if another argument is not a constant.
         """
@@ -85,7 +85,7 @@ def fits_elementwise(value: object, wide: Deferred) -> bool:
 def elementwise_input(value: Deferred | Tensor, wide: Deferred) -> Deferred | Operand:
     if isinstance(value, Deferred):
         return value
-    if not value.dim():  # It counts for less in the result's dtype than one with dimensions.
+    if not value.dim():  # Keep a 0-dim tensor 0-dim: type promotion treats it differently.
         return Operand(value, has_rows=False)
     shape = list(wide.layout.shape)
     value = value[(None,) * (len(shape) - value.dim())]

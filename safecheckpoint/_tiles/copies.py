@@ -13,7 +13,7 @@ from .origin import LOGITS, Origin
 def original_or_copy(original: Tensor | None, copy: Tensor, origin: Origin) -> Tensor:
     """The original if it has not changed, at the copy's place in the graph.
 
-    To compare them waits for an accelerator, which is too much for every block's MLP.
+    Comparing the two synchronises an accelerator, so it is done for the logits and not for MLPs.
     """
     if original is None or origin.has_tiles or origin.purpose is not LOGITS or is_capturing():
         return copy

@@ -97,7 +97,7 @@ class Deferred:
         self.node.shape, self.node.axis = layout.shape, axis
         self.device = next(t for t in self.operands.values() if t.dim()).device
         self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
-        # Of the product that it stems from
+        # The number of elements of the product that this tensor stems from.
         self.whole_size: int = max((p.whole_size for p in self.parents), default=layout.numel())
         # The tensors that stand for its memory, so that a write knows who else would see it.
         self.aliases: list[weakref.ref[Tensor]] = self.parents[0].aliases if is_view else []
@@ -130,7 +130,7 @@ class Deferred:
             parent._related.append(weakref.ref(self))
 
     def _without_graph(self) -> Deferred:
-        """Stands for the same memory. A kept ``logits.detach()`` must not keep the graph alive."""
+        """A twin for the same memory, so that a kept ``logits.detach()`` holds no graph."""
         if self.anchor is None:
             return self
         if (twin := self._twin() if self._twin else None) is None:
@@ -148,12 +148,12 @@ class Deferred:
 
     @property
     def leading(self) -> list[int]:
-        """Its shape without the columns."""
+        """The shape without the dimension of the columns."""
         return without(self.layout.shape, self.axis)
 
     @property
     def count(self) -> int:
-        """Of its rows."""
+        """The number of rows."""
         return math.prod(self.leading)
 
     @property
@@ -167,7 +167,7 @@ class Deferred:
 
     @property
     def is_at_its_anchor(self) -> bool:
-        """Whether all of its gradient comes there, also if it has become real."""
+        """Whether all of the tensor's gradient reaches its anchor, even after it became real."""
         return self.is_anchored and (
             self.real is None or (self._is_joined and not self.was_written)
         )
@@ -188,7 +188,7 @@ class Deferred:
         return torch.empty(0, columns, dtype=self.layout.dtype, device=self.device)
 
     def values(self) -> Tensor:
-        """All of them, with no graph. It stays deferred."""
+        """Compute all the values, with no graph. The tensor stays deferred."""
         if self.real is not None:
             return self.real.detach()
         tile, weight = (
@@ -202,7 +202,7 @@ class Deferred:
             return self.node.in_shape(matrix).detach()
 
     def use_anchor(self) -> Tensor:
-        """Returns it. The real tensors will send their gradients there too, for its hooks' sake."""
+        """Return the anchor. Real tensors will send their gradients there too, for its hooks."""
         assert self.anchor is not None
         if not self.is_anchored:
             self.is_anchored = True
@@ -212,11 +212,12 @@ class Deferred:
         return self.anchor
 
     def make_real(self, operator: str) -> Tensor:
-        """Its relatives become real with it, so a write reaches its views and nothing else."""
+        """Make the tensor and its relatives real, so that a write reaches exactly its views."""
         if self.real is None:
             file, line = user_line()
             self.origin.note_real(f"{operator} needed it, at {file}:{line}")
-            # After a tiled loss the logits have no log-softmax and no gradient.
+            # The report counts three tensors per logit. After a tiled loss there is no log-softmax
+            # and no gradient, which leaves one.
             elements = self.layout.numel() // (3 if self.origin.has_tiles else 1)
             self.origin.note_size(self.device, elements)
             # Another checkpoint's recompute will find them real, and must save the same.
@@ -246,7 +247,7 @@ class Deferred:
     def _run(self) -> None:
         # A view takes its gradient from its base, which a later write may give another node.
         joins = self.has_hooks or (self.is_anchored and not self.is_view)
-        # A product of another height may round otherwise than the tiles that have run.
+        # Stay in tiles: one whole product may round differently from the tiles that have run.
         is_tiled = self.node.is_product and self.origin.has_tiles and (joins or self.anchor is None)
         if self._replay is None or is_tiled:
             real = ((self._original and self._original()) or self).values()

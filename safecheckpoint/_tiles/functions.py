@@ -23,12 +23,12 @@ from .calls import Call
 from .deferred import Deferred, Formula
 from .tensor import can_stay_deferred, is_deferred, state_of, tensor_for, without_real_tensors
 
-_lock = threading.RLock()  # A finalizer can run anywhere, also inside it.
+_lock = threading.RLock()  # Reentrant, since a finalizer can run while the lock is held.
 _owners = 0
 
 
 class _Running(threading.local):
-    # What may defer a product, while this thread runs a layer.
+    # The callback that may defer a product, set while this thread runs a layer.
     defer: Callable[[Call], Tensor | None] | None = None
 
 
@@ -71,9 +71,10 @@ def _as_linear(call: Call) -> object:
 
 
 def _on_tokens(apply: Callable[..., Any], args: Sequence[object], copies: bool) -> object:
-    """For a Function that returns its last arguments, or ``copies``, only to learn of the backward.
+    """Apply a Function that returns its last arguments, or copies, only to hook the backward.
 
-    It gets one number in place of each deferred tensor, at that tensor's place in the graph.
+    The Function gets a scalar token in place of each deferred tensor, at that tensor's place in the
+    graph.
     """
     outputs = apply(*(_token_for(each.deferred) if is_deferred(each) else each for each in args))
     results = outputs if isinstance(outputs, tuple) else (outputs,)

@@ -28,7 +28,7 @@ def run(function: Callable[..., object], state: Deferred, *args: Any, **kwargs: 
         )
         return function(state.anchor if has_gradient else state.make_real("grad"))
     hook = args[0] if function is Tensor.register_hook and args else None
-    # These need no whole gradient, and an anchor's hooks run also when it gets none.
+    # Sharding and scaling hooks need no whole gradient, and run even if the anchor gets none.
     is_known = is_sharding_hook(hook) or is_scaling_hook(hook)
     if is_known and state.real is None and state.anchor is not None:
         if is_scaling_hook(hook):
@@ -51,7 +51,7 @@ def refuse_if_retained_unseen(tensor: Tensor, state: Deferred) -> None:
 
 
 def place_of_gradient(state: Deferred, operator: str) -> Tensor:
-    """The tensor that all of its gradient will come to."""
+    """The tensor, real or anchor, that will receive the deferred tensor's whole gradient."""
     if not state.is_anchored or state.was_written:
         state.origin.has_real_hooks = True
         return state.make_real(operator)
@@ -68,7 +68,7 @@ def place_of_gradient(state: Deferred, operator: str) -> Tensor:
 
 def redirect(node: Any, tensor: Any) -> None:
     """Send the hooks that go on a deferred tensor's ``grad_fn`` to the node that will run."""
-    reference = weakref.ref(tensor)  # It holds the node.
+    reference = weakref.ref(tensor)  # The tensor holds the node, so avoid a cycle.
 
     def register(name: str, hook: Callable[..., object]) -> object:
         if (tensor := reference()) is None:

@@ -101,6 +101,6 @@ class _Deferring(TorchFunctionMode):
                 return tensor_for(defer_product(*product, dtype, origin))
 
     def _is_still_in_the_layer(self) -> bool:
-        """And not in a custom Function, a checkpoint or a transform that the layer has called."""
+        """False inside a custom Function, a checkpoint or a transform that the layer has called."""
         is_same = self._origin.checkpoint == current_checkpoint() and not active_transform()
         return is_same and is_inside_function() == self._is_inside_function

@@ -69,7 +69,7 @@ def _run(
 
 
 def _in_shape(rows: Tensor, wide: Deferred) -> Tensor:
-    """Columns that are left go where the wide ones were."""
+    """Give per-row results the wide tensor's shape, with any remaining columns on its axis."""
     shape = [*wide.leading, *rows.shape[1:]]
     if rows.dim() == 1 or wide.has_columns_last:
         return reshaped_as_new(rows, shape)
@@ -248,6 +248,7 @@ def _loss(
     summed = float32_or_wider(dtype)
     losses = _run(lambda *tiles: of_rows(*tiles).to(summed), wide, *others, is_summed=True)
     total = losses[0].sum()
-    if has_targets is not None:  # The gradient is then zero, also if it is divided by their count.
+    # With no targets the gradient is zero, even when divided by their count.
+    if has_targets is not None:
         total = total.where(has_targets, total.detach())
     return (total / divisor).to(dtype)

@@ -35,7 +35,7 @@ class Node:
 
     compute: Callable[..., Tensor] = lambda value: value
     inputs: Sequence[Node] = ()
-    selection: Tensor | None = None  # for each of its rows, that of its input
+    selection: Tensor | None = None  # for each of the node's rows, the row of its input
     has_rows: bool = True  # False for an operand that every row uses whole, as a weight
     is_constant: bool = False  # whether no gradient flows through it
 
@@ -43,12 +43,12 @@ class Node:
     shape: Sequence[int] | None = None
     axis: int = -1
     is_watched: bool = False  # whether a hook needs its whole gradient (rule 4)
-    # Its hooks that only multiply a gradient by a number. They live for as long as they are on.
+    # The hooks that only scale the gradient. Held weakly, so that a removed hook drops out.
     scalings: list[weakref.ref[Callable[[Tensor], Tensor]]] = field(default_factory=list)
 
     @property
     def is_product(self) -> bool:
-        """Its inputs are then the hidden states, the weight and perhaps a bias."""
+        """Whether the node is a ``linear`` of hidden states, a weight and perhaps a bias."""
         return self.compute is linear
 
     def as_matrix(self, tensor: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def widest_weight(node: Node, operands: Operands) -> Tensor:
 
 
 def tiles_of(count: int, weight: Tensor) -> list[slice]:
-    """Even no rows make one tile, so that their gradients are zeros and not None."""
+    """The row slices. Zero rows still make one tile, so that gradients are zeros and not None."""
     height = tile_height(count, weight)
     return [slice(start, start + height) for start in range(0, max(count, 1), height)]
 

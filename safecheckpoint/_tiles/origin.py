@@ -44,7 +44,7 @@ class Origin:
         self._listener = listener
         self.size = 0  # of the layer's result, in bytes
         self.site, self.purpose, self.checkpoint = site, purpose, current_checkpoint()
-        self.is_trained = False  # whether any of them needs a gradient
+        self.is_trained = False  # whether any tensor from this call needs a gradient
         self.has_tiles = False  # whether a narrowing has run
         self.has_real_hooks = False  # whether a real tensor has got a gradient hook
 

@@ -57,7 +57,7 @@ def dtype_of_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tor
 
 
 def copies_of(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> list[Operand]:
-    """Rule 1. No later write, freeze, swap or sharding reaches these."""
+    """Copy the weight and the bias, so no later write, freeze or sharding affects them (rule 1)."""
     given = [weight] if bias is None else [weight, bias]
     return [Operand(each.to(dtype, copy=True), has_rows=False) for each in given]
 

@@ -84,7 +84,7 @@ def defer_write(call: Call) -> Deferred | None:
         return None
     if sum(alias() is not None for alias in wide.aliases) > 1:
         return None
-    # The tensor that stands for it cannot begin to need a gradient, or stop.
+    # A write cannot change whether the DeferredTensor requires grad.
     given = [
         each.anchor if isinstance(each, Deferred) else each for each in (*args, *kwargs.values())
     ]
@@ -103,7 +103,8 @@ def _elementwise(call: Call) -> Deferred | None:
     is_cast_like_another = call.function is Tensor.to and len(values) > 1
     if is_cast_like_another or not all(fits_elementwise(each, wide) for each in values):
         return None
-    # Weakly, and only those of the full size, as a target's one-hot form is
+    # Remember full-size operands weakly, such as one-hot targets, so that their copies can be given
+    # up when the result becomes real.
     originals = [
         weakref.ref(each) if isinstance(each, Tensor) and each.shape == wide.layout.shape else _none
         for each in values
@@ -186,7 +187,7 @@ def _reshape(wide: Deferred, function: Callable[[Tensor], Tensor]) -> Deferred |
 
 
 def _with_numbers(part: object) -> object:
-    """torch too reads a tensor that is the bound of a slice at once."""
+    """Turn a slice's tensor bounds into numbers now, as torch's own indexing does."""
     if not isinstance(part, slice):
         return part
     bounds = part.start, part.stop, part.step
@@ -200,7 +201,7 @@ def _is_basic(part: object) -> bool:
 def _view(
     wide: Deferred, function: Callable[[Tensor], Tensor | tuple[Tensor, ...]]
 ) -> Deferred | tuple[Deferred, ...] | None:
-    """The same view is taken of two layouts, whose offsets number the rows and the columns."""
+    """Defer a view by applying it to two meta tensors, whose offsets number rows and columns."""
     shape, strides = wide.layout.shape, list(_on_meta(wide.leading, torch.int64).stride())
     strides.insert(wide.axis, 0)
     rows = torch.empty_strided(shape, strides, device="meta")

@@ -140,7 +140,7 @@ def state_of(tensor: DeferredTensor) -> Deferred:
 
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """Copies made in that mode could not be saved later, as a teacher's are by a student's loss."""
+    """Leave inference mode, or a student's loss could not save a teacher's copied operands."""
     if not torch.is_inference_mode_enabled():
         yield
         return
@@ -149,13 +149,13 @@ def outside_inference_mode() -> Iterator[None]:
 
 
 def can_stay_deferred(state: Deferred) -> bool:
-    """Another checkpoint's recompute might find it real, and save other tensors than before."""
+    """False in another checkpoint, whose recompute might find it real and save other tensors."""
     is_at_home = state.origin.checkpoint == current_checkpoint()
     return state.real is None and state.depth < _DEEPEST and is_at_home and not active_transform()
 
 
 def without_real_tensors(call: Call) -> object:
-    """The call's result, or None if it needs them."""
+    """The call's result, or None if the call needs real tensors."""
     function, args, kwargs = call
     tensors = {state_of(each): each for each in (*args, *kwargs.values()) if is_deferred(each)}
     if not (tensors and all(map(can_stay_deferred, tensors))):
@@ -182,7 +182,7 @@ def without_real_tensors(call: Call) -> object:
 
 
 def _read(call: Call) -> object:
-    """A statistic for a log leaves a tensor that is being trained deferred, in both passes."""
+    """Compute a gradient-free statistic, such as a logged mean, and leave the tensor deferred."""
     function, args, kwargs = call
     state = args[0] if args else None
     if not (isinstance(state, Deferred) and function in _READS and state.origin.is_trained):

@@ -33,20 +33,25 @@ _running = _Running()
 
 
 def may_make_cache(module: nn.Module) -> bool:
-    """Not if the ``forward`` is the user's own, which may ask an inner model for its cache."""
+    """Whether the module runs a ``forward`` of transformers' own.
+
+    A user's ``forward`` is excluded, because it may ask an inner model for its cache.
+    """
     forward = type(module).forward if _is_instance(module, "PreTrainedModel") else None
     return str(getattr(forward, "__module__", "")).startswith(_LIBRARY)
 
 
 class ModelCall:
-    """Around a call of a module for which ``may_make_cache`` holds."""
+    """A context manager around one call of a module for which ``may_make_cache`` holds."""
 
     is_asked: bool
 
     @never_compiled
     def __init__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self._outer = _running.call
-        if self._outer is not None:  # It has filled in the default, or has made the cache.
+        # An outer model has filled in use_cache's default or made the cache, so go by the outer
+        # call.
+        if self._outer is not None:
             self.is_asked = self._outer.is_asked
         else:
             has_flag = bool(kwargs.get("use_cache")) or any(each is True for each in args)
@@ -54,7 +59,7 @@ class ModelCall:
             self.is_asked = has_flag or has_past or bool(_caches_in(args, kwargs))
         self.withheld: dict[int, Any] = {}  # the caches, by id
         self.given: dict[int, Any] = {}
-        self.visits: set[Hashable] = set()  # the blocks' calls that have done without one
+        self.visits: set[Hashable] = set()  # the block calls whose cache was withheld
 
     @never_compiled
     def __enter__(self) -> ModelCall:
@@ -92,7 +97,8 @@ def without_unasked(
     if call.is_asked or call.given or not can_do_without:
         call.given |= {key: cache for key, cache in caches.items() if key not in call.withheld}
         return args, kwargs
-    # A layer that runs twice would read its own keys, unless a number tells it another place.
+    # A layer that runs twice would read its own keys, unless an integer argument, such as a layer
+    # index, selects another entry of the cache.
     visit = id(block), *(each for each in (*args, *kwargs.values()) if type(each) is int)
     if visit in call.visits:
         raise CheckpointError(
@@ -108,7 +114,7 @@ def without_unasked(
 
 
 class _Unfilled:
-    """In the place of a cache's list of layers."""
+    """Replaces a withheld cache's list of layers, and raises on any use."""
 
     def _refuse(self, *_arguments: object) -> NoReturn:
         raise CheckpointError(f"This KV cache was not filled. {_NOT_FILLED}")

@@ -21,10 +21,10 @@ def is_gathering_hook(hook: object) -> bool:
 
 
 def is_marking_function(kind: type) -> bool:
-    """ZeRO-3's return their argument unchanged, and gather or release weights in the backward."""
+    """ZeRO-3's markers return their argument, and gather or release weights in the backward."""
     return kind.__name__ in _MARKERS and kind.__module__.startswith(_ZERO)
 
 
 def is_linear_function(kind: type) -> bool:
-    """ZeRO-3 puts this one in the place of ``torch.nn.functional.linear``."""
+    """Whether this is the Function with which ZeRO-3 replaces ``torch.nn.functional.linear``."""
     return kind.__name__ == "LinearFunctionForZeroStage3" and kind.__module__.startswith(_ZERO)
