@@ -5,7 +5,6 @@ A job is told whether to turn that switch on, and returns one training step.
 
 import functools
 import os
-import statistics
 import tempfile
 
 import torch

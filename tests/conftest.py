@@ -1,4 +1,6 @@
 import gc
+import importlib.util
+import os
 
 import pytest
 import torch
@@ -8,6 +10,15 @@ from safecheckpoint._base import errors as _errors
 
 pytest.register_assert_rewrite("helpers")
 torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    """A test is skipped without the package that it ``needs``, but in CI that is a failure."""
+    for marker in item.iter_markers("needs"):
+        for package in marker.args:
+            if importlib.util.find_spec(package) is None:
+                give_up = pytest.fail if os.environ.get("REQUIRE_ALL_PACKAGES") else pytest.skip
+                give_up(f"{package} is not installed; .ci/run shows how to install it")
 
 
 @pytest.fixture(autouse=True)

@@ -165,7 +165,8 @@ def arguments_that_are_used_again():
         h = batch = torch.randn(6, 8)
         condition, gain = project(batch), nn.Parameter(torch.randn(8))
         for block in blocks:
-            h = h + ckpt(lambda t, c, g: block(t) * c * g, h, condition, gain)
+            update, condition = ckpt(lambda t, c, g: (block(t) * c * g, c), h, condition, gain)
+            h = h + update
         with torch.no_grad():
             again = ckpt(blocks[0], batch)
         (h * batch).sum().backward()

@@ -132,7 +132,9 @@ class _Recompute:
             self._failed, self._lets_outputs_decide = [], True
             if not (best := self._try_each_way()).stands:
                 return self._settle_for_the_closest()
-            if best.verdict is None:  # The tensors that differed are filled after the last save.
+            # Running to the end found no difference, so the tensors that differed at early stop are
+            # filled only after the last save. The warning about them still holds.
+            if best.verdict is None:
                 best.verdict, best.finding = verdict, Finding.SAME_OUTPUTS
                 verdict.finding = Finding.SAME_OUTPUTS
             return best

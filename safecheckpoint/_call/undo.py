@@ -36,7 +36,8 @@ def effect_of(entry: Entry, change: Change, writes: Writes, is_recorded: bool) -
         return Effect.REPEAT if change.key is ORDER or entry in writes.entries else Effect.STRAY
     if (write := writes.entries.get(entry)) is not None:
         return Effect.TAKE_BACK if _takes_back(write, change) else Effect.REPEAT
-    # A forward that adds a key may add another the next time. Other forwards have added the rest.
+    # A forward that added a key, as with ``cache[len(cache)] = h``, adds another when it is run
+    # again. And a holder that was not recorded was made by a forward, so writes to it repeat too.
     if not is_recorded or (entry[0] in writes.grown and adds_or_removes_key(change)):
         return Effect.TAKE_BACK if is_removal(change) else Effect.REPEAT
     return Effect.STRAY

@@ -15,6 +15,7 @@ from torch import nn
 
 from .._base.sizes import format_size
 from .._report import printable
+from .._route import routing
 from .._tiles import LOGITS, Purpose, vocabularies_of
 
 _Fact = tuple[Hashable, str]  # a key that identifies the fact, and its text
@@ -181,7 +182,7 @@ def say_news(is_complete: bool = True) -> None:
     with _lock:
         accounts = list(_active)
         _active.clear()
-        for account in accounts:
+        for account in accounts if routing.forced is None else ():  # Else verify has turned it off.
             # Key facts by class name, since a program may copy its model in every step.
             facts = {
                 (account.name, account.is_trained, k): v for k, v in account.facts(is_complete)

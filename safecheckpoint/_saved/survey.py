@@ -107,7 +107,9 @@ def attach_rebuilds(
                     proofs[first.index] = STAYS  # Later steps need not look again.
                 continue
             if proofs[rebuild.key] == _UNTRIED:
-                proofs[rebuild.key] = _MATCHED if _passes_trial(rebuild, _held(first)) else STAYS
+                proofs[rebuild.key] = (
+                    _MATCHED if _matches_when_rebuilt(rebuild, _held(first)) else STAYS
+                )
             if proofs[rebuild.key] == _MATCHED:
                 for slot in group:
                     slot.rebuild = rebuild
@@ -127,7 +129,7 @@ def _held(slot: Slot) -> Tensor:
     return unchanged(slot.tensor, slot.version)
 
 
-def _passes_trial(rebuild: Rebuild, tensor: Tensor) -> bool:
+def _matches_when_rebuilt(rebuild: Rebuild, tensor: Tensor) -> bool:
     """Whether ``rebuild`` reproduces the tensor's storage, on values that make the match count."""
     flat = whole_storage(tensor)
     try:

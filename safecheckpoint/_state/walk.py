@@ -131,7 +131,7 @@ class Walk:
             elif kind.form is _FUNCTION:
                 functions += [found] * (room > 0)
             elif kind.form is _MODULE or (room > 0 and position < limits.MAX_VALUES):
-                _VISITS[kind.form](self, found, kind)
+                _HANDLERS[kind.form](self, found, kind)
         self._position = position
         return self
 
@@ -387,7 +387,7 @@ def _are_modules(classes: Iterable[type]) -> bool:
 
 # An enum's members are slow to look up, and these are needed for every value.
 _TENSOR, _MODULE, _FUNCTION = Form.TENSOR, Form.MODULE, Form.FUNCTION
-_VISITS: dict[Form, Callable[[Walk, Found, Kind], None]] = {
+_HANDLERS: dict[Form, Callable[[Walk, Found, Kind], None]] = {
     Form.MODULE: Walk._add_module,
     Form.CONTAINER: Walk._add_container,
     Form.OBJECT: Walk._add_object,

@@ -74,7 +74,7 @@ def lowers_the_peak(hidden: Tensor, weight: Tensor, dtype: torch.dtype, origin: 
     if has_backward:
         saved *= _WIDE_TENSORS_IN_BACKWARD
     if is_mlp or (has_backward and weight.requires_grad):
-        # Each narrowing's sum over the tiles, and the total of those
+        # The weight's gradient: one narrowing's sum over its tiles, and autograd's total of those.
         cost += weight.numel() * (float32_or_wider(dtype).itemsize + dtype.itemsize)
     if is_mlp:  # The layer that narrows it again costs as much.
         return 2 * cost < saved

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from .._base.errors import CheckpointError
 from .._torch.compiler import never_compiled
-from .._torch.modes import active_transform
-from .._torch.tensors import tree_leaves, tree_map, version_of
+from .._torch.modes import active_transform, is_inside_function
+from .._torch.tensors import tree_leaves, tree_map
 from .._torch.wrappers import (
+    BOUND_APPLY_ESCAPES,
     before_set_data,
     leave_graph,
     make_wrapper,
@@ -55,7 +56,7 @@ _NO_ADDRESS = (
 
 class DeferredTensor(Tensor):
     deferred: Deferred
-    was_written = False  # If so, its own autograd node is that of its old values.
+    followed: object = None  # the real tensor's ``grad_fn``, if its own node leads there
 
     @classmethod
     @never_compiled
@@ -77,6 +78,8 @@ class DeferredTensor(Tensor):
             if function in hooks.FUNCTIONS:
                 hooks.refuse_if_retained_unseen(args[0], state)
                 return hooks.run(function, state, *args[1:], **call.kwargs)
+        if BOUND_APPLY_ESCAPES and is_inside_function():
+            _refuse_a_wrong_edge(call)
         result = without_real_tensors(call)
         return _on_real_tensors(call) if result is None else result
 
@@ -168,7 +171,9 @@ def without_real_tensors(call: Call) -> object:
     call = Call(function, states[: len(args)], dict(zip(kwargs, states[len(args) :], strict=True)))
     with outside_inference_mode():
         if (state := rowwise.defer_write(call)) is not None:
-            args[0].deferred, args[0].was_written = state, True
+            args[0].deferred = state
+            if state.anchor is not None:
+                _move_behind(state.anchor, args[0])
             state.aliases.append(weakref.ref(args[0]))
             return args[0]
         if (result := rowwise.defer(call)) is None:
@@ -212,7 +217,18 @@ def _on_real_tensors(call: Call) -> object:
     if not is_found:  # __torch_dispatch__ takes over, as for a tensor in an unknown container.
         with without_subclasses():
             return function(*args, **kwargs)
-    return function(*real_args, **real_kwargs)
+    result = function(*real_args, **real_kwargs)
+    if args and is_deferred(first := args[0]) and _was_written(first) and torch.is_grad_enabled():
+        _move_behind(real_args[0], first)
+        first.followed = real_args[0].grad_fn
+    return result
+
+
+def _move_behind(place: Tensor, tensor: DeferredTensor) -> None:
+    """After a write, give the tensor a new node. Native code sends its gradient straight there."""
+    with without_subclasses():
+        Attach.apply(place, lambda: tensor)
+        hooks.redirect(tensor.grad_fn, tensor)
 
 
 def _name_of(function: Callable[..., object]) -> str:
@@ -226,13 +242,28 @@ def _has_left_its_node(tensor: DeferredTensor) -> bool:
     state = tensor.deferred
     if state.node.is_constant:
         return False
-    is_written = tensor.was_written or (state.real is not None and version_of(state.real) > 0)
-    return is_written or state.origin.has_real_hooks
+    return _was_written(tensor) or state.origin.has_real_hooks
+
+
+def _was_written(tensor: DeferredTensor) -> bool:
+    """Whether a write has moved the real tensor in the graph, and this one has not followed."""
+    state = tensor.deferred
+    return (
+        state.was_written and state.real is not None and state.real.grad_fn is not tensor.followed
+    )
+
+
+def _refuse_a_wrong_edge(call: Call) -> None:
+    """A Function whose ``apply`` was not intercepted has an edge to the tensor's own node."""
+    for tensor in filter(is_deferred, (*call.args, *call.kwargs.values())):
+        if _has_left_its_node(tensor) and not torch.is_inference_mode_enabled():
+            raise _cannot_follow(tensor.deferred)
 
 
 def _cannot_follow(state: Deferred) -> CheckpointError:
     return state.origin.site.error(
         "the gradient of its deferred result cannot be followed",
-        "TorchScript or C++ code took that, and it was also changed in place or given a hook",
+        "TorchScript, C++ code or an apply that was bound earlier took that, and it was also "
+        "changed through a view or given a hook",
         f"pass that code an ordinary tensor, such as torch.stack([logits])[0], or {WAY_OUT}",
     )

@@ -95,10 +95,11 @@ def is_inside_function() -> bool:
     return not _C._is_fwd_grad_enabled()
 
 
-def no_grad_step() -> int | None:
+def no_grad_step(counts_any_block: bool = False) -> int | None:
     """While gradients are being switched: 1 on entering ``no_grad``, and -1 on leaving it.
 
-    It is 0 for ``enable_grad``, and None for a switch that is made in any other way.
+    It is 0 for ``enable_grad``, and None for a switch that is made in any other way. With
+    ``counts_any_block``, a block of ``set_grad_enabled(False)`` counts as ``no_grad``.
     """
     frame: Any = sys._getframe(1)
     outermost, grad_mode = None, vars(torch.autograd.grad_mode)
@@ -109,6 +110,7 @@ def no_grad_step() -> int | None:
             break
         frame = frame.f_back
     block = None if outermost is None else outermost.f_locals.get("self")
-    if outermost is not None and isinstance(block, torch.no_grad):
-        return 1 if outermost.f_code.co_name == "__enter__" else -1
+    is_off = isinstance(block, torch.set_grad_enabled) and not block.mode and counts_any_block
+    if outermost is not None and (is_off or isinstance(block, torch.no_grad)):
+        return {"__enter__": 1, "__exit__": -1}.get(outermost.f_code.co_name, 0)
     return 0 if isinstance(block, torch.enable_grad) else None

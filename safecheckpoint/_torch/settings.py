@@ -62,6 +62,7 @@ _PAIRS = {
     ],
     "linalg backend": ["linalg_preferred_backend"],
     "quantized engine": ["qengine"],
+    "native kernels": ["native_aot_enabled", "native_aot_unconditional_masked"],
 }
 # The same for those whose two functions are named otherwise.
 _ODD_PAIRS = [
@@ -71,6 +72,11 @@ _ODD_PAIRS = [
     ),
     ("cuDNN flags", "_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit"),
     ("matmul backend", "_cuda_tunableop_is_enabled", "_cuda_tunableop_enable"),
+    (
+        "matmul backend",
+        "_cuda_tunableop_wildcard_fallback_is_enabled",
+        "_cuda_tunableop_wildcard_fallback_enable",
+    ),
 ]
 
 

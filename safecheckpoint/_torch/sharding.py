@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import functools
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether the memory of its weights may be freed as soon as its forward has returned."""
     return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    """FSDP's first generation gives each module views of one, anew for each pass."""
+    is_subclass = isinstance(tensor, nn.Parameter) and type(tensor) is not nn.Parameter
+    return is_subclass or getattr(tensor, "_is_flat_param", False)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

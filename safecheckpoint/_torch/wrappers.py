@@ -19,6 +19,9 @@ without_torch_function = torch._C.DisableTorchFunction
 linear: Callable[..., Tensor] = torch._C._nn.linear
 
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
+# From torch 2.14, ``Function.apply`` is the native method itself, and runs no Python on its way.
+BOUND_APPLY_ESCAPES = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY
 
 
 def make_wrapper(kind: type[T], layout: Tensor, device: torch.device, refusal: str) -> T:
@@ -37,17 +40,21 @@ def make_wrapper(kind: type[T], layout: Tensor, device: torch.device, refusal: s
 def set_apply(wrapper: Callable[..., object] | None) -> None:
     """Send each ``Function.apply`` to ``wrapper(apply, kind, *args)``, or with None stop that.
 
-    Programs keep bound methods, as in ``fused = Fused.apply``. Those too go on to their base class.
+    Programs keep bound methods, as in ``fused = Fused.apply``. Those go on to their base class, and
+    so to the wrapper, unless ``BOUND_APPLY_ESCAPES``.
     """
-    if wrapper is None:
-        del _FUNCTION_BASE.apply
-        return
+    owner: Any = torch.autograd.Function if BOUND_APPLY_ESCAPES else _FUNCTION_BASE
 
     @starts_no_graph
     def apply(kind: type, /, *args: object, **kwargs: object) -> object:
-        return wrapper(super(_FUNCTION_BASE, kind).apply, kind, *args, **kwargs)
+        return wrapper(super(_FUNCTION_BASE, kind).apply, kind, *args, **kwargs)  # type: ignore[misc]
 
-    _FUNCTION_BASE.apply = classmethod(apply)
+    if wrapper is not None:
+        owner.apply = classmethod(apply)
+    elif BOUND_APPLY_ESCAPES:
+        owner.apply = _NATIVE_APPLY
+    else:
+        del owner.apply
 
 
 def reshaped_as_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:

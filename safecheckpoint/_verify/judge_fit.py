@@ -122,9 +122,12 @@ def _recomputed(run: Run) -> list[str]:
 
 
 def _tiled(run: Run) -> list[str]:
-    return list(dict.fromkeys(site_of(row) for row in run.rows if row["engine"] in TILED))
+    return list(
+        dict.fromkeys(f"{site_of(r)}, for {r['engine']}" for r in run.rows if r["engine"] in TILED)
+    )
 
 
 def _what_was_left(fitted: Run) -> list[str]:
     kept = ((site_of(row), why) for row in fitted.rows for why in row["kept_because"])
-    return list(dict.fromkeys(f"--fit kept calls of {site}, because {why}." for site, why in kept))
+    notes = (f"--fit kept calls of {site}, because {why}." for site, why in kept)
+    return [note for note in dict.fromkeys(notes) if "checkpoints itself" not in note]

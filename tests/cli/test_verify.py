@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -37,11 +38,11 @@ MODEL = """
 
 
 @pytest.fixture
-def temporary(tmp_path):
-    """The folder for the command's temporary files, which must end up empty."""
-    (folder := tmp_path / "tmp").mkdir()
-    yield folder
-    assert not list(folder.iterdir())
+def temporary():
+    """The folder for the command's temporary files. Its path is short, as a socket's must be."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+        assert not os.listdir(folder)
 
 
 @pytest.fixture

@@ -241,7 +241,8 @@ def test_a_script_that_resumes_and_saves_with_torch_gets_a_verdict(work):
         from torch.utils.checkpoint import checkpoint
         net = torch.nn.Linear(2, 2)
         net.load_state_dict(torch.load("last.pt"))
-        torch.jit.save(torch.jit.script(net), "log")
+        if hasattr(torch.jit, "save"):
+            torch.jit.save(torch.jit.script(net), "log")
         with torch.profiler.profile() as profile:
             net(torch.ones(2))
         profile.export_chrome_trace("runs/1/a b")

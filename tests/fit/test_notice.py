@@ -132,3 +132,11 @@ def test_the_table_shows_that_an_evaluation_set_the_peak():
     parts, said = parts_and_text(f"{step}\n    with torch.no_grad(): model(tokens).cumsum(0)")
     assert parts["an evaluation"] > 150 > parts.get("the logits", 0)
     assert "The peak came in an evaluation" in said and "smaller batch in the evaluation" in said
+
+
+def test_the_runs_of_verify_give_no_false_notice(capsys):
+    model = Model()
+    with safecheckpoint.fit():
+        assert safecheckpoint.verify(lambda: loss_of(model).backward())
+    said = capsys.readouterr().err
+    assert "checkpointed 2 Block" in said and "checkpointed no block" not in said

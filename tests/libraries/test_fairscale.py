@@ -220,3 +220,22 @@ def test_a_recompute_that_communicated_is_not_repeated(library, patched, one_ran
     with pytest.raises(CheckpointError):
         library.checkpoint_wrapper(Logging(is_due))(leaf()).sum().backward()
     assert capsys.readouterr().out.count("reduced") == 2
+
+
+def test_a_frozen_offloaded_block_that_reads_an_encoders_states(patched):
+    """fairscale detaches the result of a block that has no trained weight or input."""
+    from fairscale.nn.checkpoint import checkpoint_wrapper
+
+    class Frozen(nn.Linear):
+        def forward(self, t):
+            return super().forward(t + self.context).sin()
+
+    def program(ckpt):
+        encoder, block = nn.Linear(8, 8), Frozen(8, 8).requires_grad_(False)
+        if ckpt is not plain:
+            checkpoint_wrapper(block, offload_to_cpu=True)
+        block.context = encoder(x := torch.randn(4, 8))
+        block(x).sum().backward()
+        return encoder
+
+    assert_same(program)

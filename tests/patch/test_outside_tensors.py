@@ -143,6 +143,91 @@ def test_a_graph_of_the_last_step_that_is_only_logged():
     assert_same(program, offloading)
 
 
+@pytest.mark.parametrize("cut", ["set_grad_enabled", "detach_", "item"])
+def test_other_ways_to_read_the_last_steps_graph_without_a_gradient(cut):
+    def statistic(last):
+        if cut == "set_grad_enabled":
+            with torch.set_grad_enabled(False):
+                return last.mean()
+        return last.abs().mean().detach_() if cut == "detach_" else last.norm().item()
+
+    def program(ckpt):
+        block, last = mlp(), torch.ones(1)
+        for _ in range(3):
+            h = ckpt(lambda t: block(t) * statistic(last) * t.new_empty(8).uniform_(), leaf())
+            loss_of(last := h.tanh()).backward()
+        return block
+
+    assert_same(program, offloading)
+
+
+def test_a_nested_function_whose_forward_turns_gradients_off():
+    def forward(ctx, block, x, *others):
+        with torch.no_grad():
+            return OffloadingCheckpoint.forward(ctx, block, x, *others)
+
+    def program(ckpt):
+        encoder, block, h = mlp(), mlp(), leaf()
+        memory = encoder(leaf())
+        for _ in range(2):
+            h = ckpt(lambda t: ckpt(lambda u, m: block(u) * m, t, memory), h)
+        loss_of(h).backward()
+        return encoder, block
+
+    assert_same(program, named("QuietCheckpoint", forward=forward).apply)
+
+
+def test_a_prompt_that_is_a_view_of_a_parameter():
+    def program(ckpt):
+        block, prompts, h = mlp(), nn.Parameter(torch.randn(3, 8)), leaf()
+        prompt = prompts[0].expand(6, 8)
+        for _ in range(2):
+            function = lambda t: block(t * prompt)  # noqa: E731
+            h = function(h) if ckpt is plain else with_grad(block, function, h)
+        loss_of(h).backward()
+        return prompts.grad
+
+    assert_same(program, bare)
+
+
+@pytest.mark.parametrize("way", ["keyword", "closure"])
+def test_a_layer_that_hands_its_bias_back(way):
+    def backward(ctx, *gradients):
+        x = ctx.copy.detach().requires_grad_()
+        with torch.enable_grad():
+            torch.autograd.backward(ctx.block(x), gradients)
+        return None, x.grad
+
+    def gradient(ckpt):
+        source, h = x.detach().requires_grad_(), x
+        bias = source.sin()
+        for _ in range(3):
+            h, bias = ckpt(WAYS[way](lambda t, memory: ((t * memory).tanh(), memory), bias), h)
+        (h + bias).sum().backward()
+        return source.grad
+
+    x, library = leaf(), named("TwoResultsCheckpoint", backward=backward)
+    torch.testing.assert_close(gradient(library.apply), gradient(plain))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo reads it, and hides that.
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_variable_that_goes_straight_to_a_function_or_to_compiled_code(is_compiled):
+    def program(ckpt):
+        encoder, block, h = mlp(), nn.Bilinear(8, 8, 8), leaf()
+        if is_compiled:
+            block.compile(backend="aot_eager")
+        else:  # The hook sends the arguments through a Function, as FSDP does.
+            block.register_full_backward_hook(lambda *_: None)
+        memory = encoder(leaf())
+        for _ in range(2):
+            h = ckpt(lambda t: block(t, memory), h)
+        loss_of(h).backward()
+        return encoder
+
+    assert_same(program, offloading)
+
+
 def test_the_librarys_saved_tensors_are_freed_by_the_backward(no_gc):
     storages = Storages()
 

@@ -41,7 +41,8 @@ REWOUND = {
             "cudnn_deterministic", "cudnn_enabled", "deterministic_algorithms",
             "deterministic_fill_uninitialized_memory", "graph_executor_optimize",
             "math_sdp_allow_fp16_bf16_reduction", "miopen_immediate", "mkldnn_deterministic",
-            "mkldnn_enabled", "nnpack_enabled", "onednn_allow_tf32",
+            "mkldnn_enabled", "nnpack_enabled", "onednn_allow_tf32", "native_aot_enabled",
+            "native_aot_unconditional_masked",
         ]
     },
     **{
@@ -50,6 +51,9 @@ REWOUND = {
     },
     "_cuda_set_cudnn_benchmark_limit": ("_cuda_get_cudnn_benchmark_limit", another(3)),
     "_cuda_tunableop_enable": ("_cuda_tunableop_is_enabled", flip),
+    "_cuda_tunableop_wildcard_fallback_enable": (
+        "_cuda_tunableop_wildcard_fallback_is_enabled", flip
+    ),
     "_set_blas_preferred_backend": ("_get_blas_preferred_backend", member("Cublaslt")),
     "_set_cudnn_depthwise_kernel": ("_get_cudnn_depthwise_kernel", another("native")),
     "_set_default_dtype": ("get_default_dtype", another(torch.float64)),
@@ -67,7 +71,7 @@ ALSO_REWOUND = "_set_fp32_precision_setter set_flush_denormal set_autocast_.*"
 LEFT_ALONE = {
     "It is about one tensor or storage": """
         _set_conj _set_neg _set_tensor_metadata _set_storage_(data_ptr_)?access_error_msg
-        _set_(throw|warn_deprecated)_on_mutable_data_ptr""",
+        _set_(throw|warn_deprecated)_on_mutable_data_ptr _set_fake_.* _set_real_tensor""",
     "It only checks, warns or records": """
         _set_backcompat_(broadcast|keepdim)_warn _set_check_sparse_tensor_invariants _set_warnAlways
         _set_print_stack_traces_on_fatal_signal _set_warn_on_accumulate_grad_stream_mismatch
@@ -90,7 +94,7 @@ LEFT_ALONE = {
         _cuda_tunableop_tuning_enable _cuda_tunableop_set_.*""",
     # The rest can change numbers. Only the check sees that.
     "It goes with kernels that are registered, and the flag alone would be half of it": """
-        _set_sdp_use_fa3""",
+        _set_sdp_use_fa[34]""",
     "It is allocated for each stream, and its default is read from the device": """
         _cuda_setCublas(Lt)?WorkspaceSize""",
     "It is deprecated. Its dtype is rewound, and its device is not": "_set_default_tensor_type",

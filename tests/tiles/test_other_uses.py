@@ -23,6 +23,7 @@ from tiles.language_model import (
 from torch.nn import functional
 
 from safecheckpoint import CheckpointError, apply, checkpoint, reentrant
+from safecheckpoint._torch.wrappers import BOUND_APPLY_ESCAPES
 
 square = Square.apply
 
@@ -112,6 +113,8 @@ USES = {
     "hook": hooked,
     "Function": lambda z, y: flat_loss(Square.apply(z[:, 1:].tanh()), y[:, 1:]) + z.mean(),
     "a bound Function": lambda z, y: flat_loss(square(z), y),
+    "a bound Function after a write": lambda z, _: square(z.mul_(2)),
+    "a bound Function after a mask": lambda z, _: (z.__setitem__((..., 3), 0.0), square(z))[1],
     "a Function after a write": lambda z, _: Square.apply(z.mul_(2)),
     "a Function in place": lambda z, y: flat_loss(DoubleInPlace.apply(z), y) + z.mean(),
     "a fused loss": lambda z, y: FusedLoss.apply(z.flatten(0, 1), y.flatten().clamp(min=0)),
@@ -326,12 +329,14 @@ def test_a_backward_hook_on_the_head(register):
 
 
 def test_functions_are_torchs_own_again_when_the_logits_are_gone(model, no_gc):
-    base = torch.autograd.function._SingleLevelFunction
-    logits = model(batch()[0])
-    assert "apply" in vars(base)
+    def applies():
+        return [vars(base).get("apply") for base in torch.autograd.Function.__mro__]
+
+    before, logits = applies(), model(batch()[0])
+    assert applies() != before
     (loss := logits.logsumexp(-1).sum()).backward()
     del logits
-    assert "apply" not in vars(base) and loss.grad_fn is not None
+    assert applies() == before and loss.grad_fn is not None
 
 
 @pytest.mark.slow
@@ -368,8 +373,22 @@ def test_code_that_bypasses_the_subclass_gets_values_and_gives_gradients(model):
             return torch.sin(logits)
 
     assert "sin" in compare(backward_of(bypassing))[REAL]
+    assert REAL in compare(backward_of(lambda logits, _: bypassing(logits.mul_(2), None)))
+    (logits := model(batch()[0]))[0].mul_(2)
     with pytest.raises(CheckpointError, match="cannot be followed"):
-        bypassing(model(batch()[0]).mul_(2), None)
+        bypassing(logits, None)
+
+
+def test_a_bound_function_after_a_write_through_a_view_is_right_or_refused():
+    def loss(logits, _targets):
+        logits[0].mul_(2)
+        return square(logits)
+
+    if BOUND_APPLY_ESCAPES:
+        with pytest.raises(CheckpointError, match="bound earlier"):
+            compare(backward_of(loss))
+    else:
+        assert REAL in compare(backward_of(loss))
 
 
 def test_a_users_function_mode_still_sees_the_product():

@@ -42,7 +42,8 @@ class Launcher:
         try:
             with (
                 _interruptions() as received,
-                tempfile.TemporaryDirectory(prefix="verify-") as path,
+                # It holds data loaders' sockets, whose paths may not be long.
+                tempfile.TemporaryDirectory() as path,
             ):
                 folder = Folder(path)
                 folder.write_task(way, self._steps, is_strict)

@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ... import _checkpoint
-from ..._base.errors import CheckpointError
+from ..._base.errors import CheckpointError, Site
 from ..._route import Engine, engine_for, note_original, note_plain
 from ..._state import leave_alone
 from ..._torch.compiler import never_compiled
 from ..._torch.distributed import collectives_started, is_distributed
 from ..._torch.hooks import current_hooks
 from ..edits import assign, missing, redirect, unlike_expected
-from ..functions import cover
+from ..functions import cover, with_a_gradient
 
 TARGET = "fairscale.nn.checkpoint.checkpoint_activations"
 _HOOKS = "fairscale.nn.checkpoint.checkpoint_utils"
@@ -88,6 +88,14 @@ def _forward_entry(
         output = function(*args, **kwargs)
     elif offload_to_cpu or _has_uneven_passes(module):
         _exempt_stashes(module)
+        if not any(weight.requires_grad for weight in module.parameters()):
+            # fairscale then detaches the result, though the module may read an encoder's states.
+            values = [*args, *kwargs.values()]
+            values = with_a_gradient(Site.of_call(function), function, values) or values
+            args, kwargs = (
+                tuple(values[: len(args)]),
+                dict(zip(kwargs, values[len(args) :], strict=True)),
+            )
         return run_original(*args, **kwargs)
     else:
         passes = _Passes(weak_module)

@@ -59,7 +59,7 @@ class ModelCall:
             self.is_asked = has_flag or has_past or bool(_caches_in(args, kwargs))
         self.withheld: dict[int, Any] = {}  # the caches, by id
         self.given: dict[int, Any] = {}
-        self.visits: set[Hashable] = set()  # the block calls whose cache was withheld
+        self.block_calls: set[Hashable] = set()  # the block calls whose cache was withheld
 
     @never_compiled
     def __enter__(self) -> ModelCall:
@@ -99,13 +99,13 @@ def without_unasked(
         return args, kwargs
     # A layer that runs twice would read its own keys, unless an integer argument, such as a layer
     # index, selects another entry of the cache.
-    visit = id(block), *(each for each in (*args, *kwargs.values()) if type(each) is int)
-    if visit in call.visits:
+    block_call = id(block), *(each for each in (*args, *kwargs.values()) if type(each) is int)
+    if block_call in call.block_calls:
         raise CheckpointError(
             f"A {type(block).__name__} runs twice on one KV cache, and so reads it. {_NOT_FILLED} "
             "If its second run is not meant to see the keys of its first, pass use_cache=False."
         )
-    call.visits.add(visit)
+    call.block_calls.add(block_call)
     call.withheld |= caches
     return (
         [None if id(value) in caches else value for value in args],

@@ -7,7 +7,7 @@ and checks the second call through it. ``arguments`` prepares what the library i
 is for runs with checkpointing off, and ``audited`` for calls that are only watched.
 """
 
-from .arguments import alias_of, own_tensor
+from .arguments import alias_of, own_tensor, with_a_gradient
 from .audited import run_audited
 from .classes import choices, cover, install
 from .passes import run_covered, site_via
@@ -21,4 +21,5 @@ __all__ = [
     "run_audited",
     "run_covered",
     "site_via",
+    "with_a_gradient",
 ]

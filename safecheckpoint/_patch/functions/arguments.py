@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..._base.errors import Obstacle, Site
-from ..._base.tensors import has_graph, is_dense
+from ..._base.tensors import has_graph, is_dense, owner_of
 from ..._state import Record, Role
 from ..._torch.modes import unobserved
+from ..._torch.tensors import is_parameter
 from ...reentrant._checkpoint.reads import substituted
-from .outside import needs_an_edge
 from .passes import announce
 
 _NO_FLOAT = Obstacle(
@@ -47,9 +47,11 @@ def _reaches_a_trained_tensor(function: object, args: Sequence[object]) -> bool:
 
 
 def with_own_activations(args: Sequence[object]) -> list[object]:
-    """A leaf stays itself, as the library may pass it to ``grad()`` as one of the weights."""
+    """A leaf or a weight's view stays itself, as the library may pass it to ``grad()``."""
     with unobserved():
-        chosen = [isinstance(t, Tensor) and has_graph(t) and needs_an_edge(t) for t in args]
+        chosen = [
+            isinstance(t, Tensor) and has_graph(t) and not is_parameter(owner_of(t)) for t in args
+        ]
     return [own_tensor(arg) if is_so else arg for arg, is_so in zip(args, chosen, strict=True)]  # type: ignore[arg-type]
 
 

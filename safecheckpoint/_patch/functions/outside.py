@@ -8,9 +8,10 @@ copy that is cut off from that graph, and a node with the missing edges replaces
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,10 +20,13 @@ from torch.autograd.graph import Node
 
 from ..._base.graph import nodes_behind
 from ..._base.tensors import owner_of, tensors_in
+from ..._state import tables
 from ..._torch.engine import LeafNode, function_of, next_sequence_number, run_node
 from ..._torch.modes import unobserved
+from ..._torch.sharding import is_flat_parameter
 from ..._torch.tensors import is_parameter
 from ...reentrant._checkpoint.reads import Substitute, substituted
+from .variables import variables_of
 
 # Plain autograd adds the gradients of a tensor's uses one by one, and another order would round
 # differently. So this many uses in one call get an edge each, and the last edge takes the rest.
@@ -32,7 +36,9 @@ _Gradients = Sequence[Tensor | None]
 
 def needs_an_edge(tensor: Tensor) -> bool:
     """Libraries look after weights, and after the views of them that FSDP makes."""
-    return tensor.requires_grad and not is_parameter(owner_of(tensor))
+    return tensor.requires_grad and not (
+        is_parameter(tensor) or is_flat_parameter(owner_of(tensor))
+    )
 
 
 class Outside:
@@ -41,10 +47,12 @@ class Outside:
     def __init__(self) -> None:
         self._tensors: list[weakref.ref[Tensor]] = []  # A library may offload its arguments.
         self._read: Sequence[Tensor] = ()
+        self._is_compiled = False  # A mode that compares ids would make dynamo compile each call.
         self._gradients: list[list[Tensor]] | None = None  # while the library's backward runs
 
-    def note(self, passed: Iterable[Tensor], read: Sequence[Tensor]) -> None:
+    def note(self, passed: Iterable[Tensor], read: Sequence[Tensor], is_compiled: bool) -> None:
         """The callable is ``passed`` some as arguments. The others it finds by itself."""
+        self._is_compiled = is_compiled
         unique = {id(tensor): tensor for tensor in (*passed, *read)}
         self._tensors, self._read = list(map(weakref.ref, unique.values())), read
 
@@ -78,9 +86,14 @@ class Outside:
             alive = {n: t for n, each in enumerate(self._tensors) if (t := each()) is not None}
             copies = self._cut_off(alive, inputs) if self._gradients is not None else {}
             call = _with_copies(call, copies)
-        with Substitute(copies) if copies and self._read else nullcontext():
+        with ExitStack() as undo:
+            if copies and self._read:
+                _swap_variables(undo, call, copies)
+                if not self._is_compiled:
+                    undo.enter_context(Substitute(copies))
             output = call()
         with unobserved():
+            output = map_results(lambda tensor: copies.get(id(tensor), tensor), output)
             made = range(first_node, next_sequence_number())
             nodes = nodes_behind(tensors_in(output), made).values()
             if copies:
@@ -138,6 +151,29 @@ def _with_copies(value: Any, copies: Mapping[int, Tensor]) -> Any:
     if type(value) is tuple:
         return tuple(_with_copies(item, copies) for item in value)
     return copies.get(id(value), value)
+
+
+def _swap_variables(undo: ExitStack, function: object, copies: Mapping[int, Tensor]) -> None:
+    """A mode misses what goes straight to a Function, as under FSDP, or to compiled code."""
+
+    def put_back(table: object, key: Hashable, tensor: Tensor) -> None:
+        if tables.read(table).get(key) is copies[id(tensor)]:
+            tables.write(table, key, tensor)
+
+    for table, key, tensor in variables_of(function):
+        if id(tensor) in copies:
+            undo.callback(put_back, table, key, tensor)
+            tables.write(table, key, copies[id(tensor)])
+
+
+def map_results(convert: Callable[[Tensor], Tensor], output: Any) -> object:
+    """A Function returns a tensor or a flat sequence. If none is converted, this is ``output``."""
+    if isinstance(output, Tensor):
+        return convert(output)
+    if type(output) not in (tuple, list):
+        return output
+    items = [convert(item) if isinstance(item, Tensor) else item for item in output]
+    return output if all(map(operator.is_, items, output)) else type(output)(items)
 
 
 def _is_leaf_or_its_view(node: Node) -> bool:

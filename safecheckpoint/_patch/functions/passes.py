@@ -26,9 +26,11 @@ from ..._torch.engine import current_node
 from ..._torch.modes import unobserved
 from ..._torch.tensors import version_of
 from ...reentrant._checkpoint.forward import uncached_casts
-from .outside import Outside, needs_an_edge
+from ...reentrant._checkpoint.reads import is_differentiable
+from .outside import Outside, map_results, needs_an_edge
 from .sources import Sources
 from .stand_in import StandIn
+from .variables import variables_of
 
 SEEN = "safecheckpoint.covered"  # the key that marks a node whose backward has called a stand-in
 _ONLY_OUTPUTS = Choice()
@@ -100,17 +102,23 @@ class _Passes:
             self.versions = [(counter, version_of(counter)) for counter in counters]
             call.check.sample_arguments(inputs)
             self.had_graph = torch.is_grad_enabled()
+            is_compiled = any(part.notes.has_compiled_code for part in call.stored.record.parts)
             passed, in_reach = ([], []) if self.had_graph else self._outside_of(call, args, kwargs)
+            if is_compiled:  # No mode sees into that. A variable that the callable names is used.
+                named = {id(tensor) for *_, tensor in variables_of(self.function)}
+                in_reach = [tensor for tensor in in_reach if id(tensor) in named]
         call.check.expects_rounding = not self.had_graph
         sources = Sources(in_reach)
         # Only a cast without a graph does harm in the cache.
         casts = nullcontext() if self.had_graph else uncached_casts()
-        with casts, call.watching(), sources if in_reach else nullcontext():
-            output = self.function(*args, **kwargs)
+        run = functools.partial(self.function, *args, **kwargs)
+        with casts, call.watching():
+            output = sources.run(run) if in_reach and not is_compiled else run()
         with unobserved():
             obstacle = call.seal(None, has_users_function=True)
             outputs = tensors_in(output)
-            self.outside.note(passed, sources.of(outputs))
+            self.outside.note(passed, in_reach if is_compiled else sources.of(outputs), is_compiled)
+            output = map_results(functools.partial(self._own_result, inputs), output)
             self.outputs = list(map(metadata_of, outputs))
             call.check.follow(_ONLY_OUTPUTS, (), outputs)
             call.check.sample(())
@@ -134,8 +142,14 @@ class _Passes:
         known, record = set(map(id, (*given, *passed))), call.stored.record
         in_reach = filter(needs_an_edge, (*record.tensors(), *tensors_in(values)))
         others = [t for t in in_reach if id(t) not in known and id(t) not in self.arguments]
-        is_compiled = any(part.notes.has_compiled_code for part in record.parts)
-        return list(filter(needs_an_edge, passed)), [] if is_compiled else others
+        return list(filter(needs_an_edge, passed)), others
+
+    def _own_result(self, inputs: list[Tensor], tensor: Tensor) -> Tensor:
+        """A layer may hand back its position bias, which the library would empty or take over."""
+        is_input = any(tensor is each for each in inputs)
+        if self.had_graph:
+            return tensor.view_as(tensor) if is_input else tensor
+        return tensor.detach() if is_input or is_differentiable(tensor) else tensor
 
     def _cut_off(self, run: functools.partial[object], inputs: list[Tensor]) -> object:
         output, leads_outside = self.outside.recompute(run, inputs)

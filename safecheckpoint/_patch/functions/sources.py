@@ -6,13 +6,17 @@ may log, would run a backward that has already ended.
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._base.objects import is_a
 from ..._base.tensors import owner_of
 from ..._torch.modes import no_grad_step, set_grad_enabled
 from ...reentrant._checkpoint.reads import can_have_gradient, flat_tensors, operands_of
@@ -23,11 +27,15 @@ class Sources(TorchFunctionMode):
         super().__init__()
         self._candidates = {id(tensor): tensor for tensor in candidates}
         self._behind = WeakTensorKeyDictionary()  # the candidates' ids, for each result's memory
-        self._read: set[int] = set()
+        self._in_kernels: set[int] = set()  # behind a tensor whose address a Function has taken
         self._no_grad_blocks = 0
 
+    def run(self, function: Callable[[], object]) -> object:
+        with self:
+            return function()
+
     def of(self, results: Iterable[Tensor]) -> list[Tensor]:
-        found = self._ids_behind(results)
+        found = self._ids_behind(results) | self._in_kernels
         return [tensor for key, tensor in self._candidates.items() if key in found]
 
     def _ids_behind(self, tensors: Iterable[Tensor]) -> set[int]:
@@ -48,16 +56,29 @@ class Sources(TorchFunctionMode):
         output = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling():
             return output
-        if func is set_grad_enabled:
-            self._no_grad_blocks += no_grad_step() or 0
-        results = flat_tensors((args[0] if func is Tensor.__setitem__ else output,))
-        if self._no_grad_blocks or not (made := list(filter(can_have_gradient, results))):
+        if func is set_grad_enabled and not self._is_inside_another_function():
+            self._no_grad_blocks += no_grad_step(counts_any_block=True) or 0
+        if self._no_grad_blocks:
             return output
-        found = self._ids_behind(operands_of(func, args, kwargs))
-        self._read |= found
-        if "empty" in getattr(func, "__name__", ""):  # A kernel that we cannot see may fill it.
-            found = self._read.copy()
-        for tensor in made if found else ():
-            is_written = bool(args) and tensor is args[0]
-            self._behind[owner_of(tensor) if is_written else tensor] = found
+        if func is Tensor.data_ptr and self._is_inside_another_function():
+            self._in_kernels |= self._ids_behind(flat_tensors(args))
+        elif func is Tensor.detach_:
+            self._behind.pop(args[0], None)
+        results = flat_tensors((args[0] if func is Tensor.__setitem__ else output,))
+        made = list(filter(can_have_gradient, results))
+        if made and (found := self._ids_behind(operands_of(func, args, kwargs))):
+            for tensor in made:
+                is_written = bool(args) and tensor is args[0]
+                self._behind[owner_of(tensor) if is_written else tensor] = found
         return output
+
+    def _is_inside_another_function(self) -> bool:
+        """A Function's forward has a backward of its own, whatever it does under ``no_grad``."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is Sources.run.__code__:
+                break
+            code = frame.f_code
+            first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if is_a(first, FunctionCtx):
+                return True
+        return False
