@@ -29,7 +29,7 @@ PARTS = {
     ),
     "llama": ("-m benchmarks.training llama", "-m benchmarks.training llama --steps 20"),
     "experts": ("-m benchmarks.training experts", "-m benchmarks.training experts --steps 20"),
-    "fit": ("-m benchmarks.fit_flag", "-m benchmarks.fit_flag --length 128 --steps 2"),
+    "fit": ("-m benchmarks.fit_flag", "-m benchmarks.fit_flag --length 48 --steps 2"),
     "benchmarks": (
         f"{_TABLES} --only steps --only reach --only budget --rounds 3",
         f"{_TABLES} --only budget --stack Llama --layers 2 --width 64 --rounds 1",

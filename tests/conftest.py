@@ -26,6 +26,10 @@ def isolated():
     """Each test starts seeded and unwarned, and must leave torch as it found it."""
     from helpers import ambient_state, forget_sites, seed
 
+    # The collector would otherwise walk all of torch and transformers, for half a second, each time
+    # that a test, the report or verify calls it.
+    gc.collect()
+    gc.freeze()
     seed()
     forget_sites()
     _errors._warned.clear()

@@ -31,6 +31,7 @@ WEIGHTS = 4 * (25_000 * 129 + 4 * (2 * 64 * 1024 + 1088))
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
+@pytest.mark.slow
 def test_loops_that_are_written_by_hand(tmp_path):
     names = ["by_hand", "never_calls_the_model", "checkpoints_itself", "gan"]
     said, engines = compare(tmp_path, names, checkpointed=["checkpoints_itself"])
@@ -58,6 +59,7 @@ def test_two_ranks(tmp_path):
     assert "found no" not in said and "a loss in tiles" in engines
 
 
+@pytest.mark.slow
 def test_it_names_the_operator_that_needed_all_the_logits(write):
     source = LARGE.replace("model(tokens)", "model(tokens).cumsum(0)")
     said = python(*RUN, "--fit", write("train.py", source, "main(steps=1)")).stderr

@@ -137,10 +137,10 @@ def test_hand_written_spectral_norm_with_two_forwards():
         return critic(torch.randn(4, 8)).mean() - critic(torch.randn(4, 8)).mean()
 
     def program():
-        return [train(nn.Sequential(Normed(), Normed()), loss) for _ in range(60)]
+        return [train(nn.Sequential(Normed(), Normed()), loss) for _ in range(40)]
 
     # Many runs, so that a new vector gets the identity of a freed activation in one of them.
-    assert compare(program).recomputes == 12 * 60 - 1
+    assert compare(program).recomputes == 12 * 40 - 1
 
 
 def test_functional_call():

@@ -73,3 +73,18 @@ def test_the_training_notices(ckpt, fault, monkeypatch, capsys):
     monkeypatch.setattr(safecheckpoint, "checkpoint", ckpt)
     assert training.main(["experts", "--steps=4"]) == 1
     assert fault in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_short_form_passes(tmp_path):
+    """The script for a GPU must keep working, also where there is none."""
+    done = subprocess.run(
+        ["bash", ROOT / ".ci" / "accelerator", "--short"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    assert done.returncode == 0 and "Every part that ran has passed" in done.stdout, done.stdout

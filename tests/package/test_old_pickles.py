@@ -90,3 +90,21 @@ def test_a_model_that_was_saved_after_apply():
         return net[:2]
 
     assert recomputes(assert_same(program)) == 3
+
+
+def test_a_model_that_was_saved_with_a_deferred_head():
+    """Release 0.3.0 saved an Embedding, two blocks and a head, after ``apply(head=True)``.
+
+    The attribute ``handle`` holds what that call returned.
+    """
+    tokens, gradients, engines = torch.randint(64, (96,)), [], []
+    for is_removed in (True, False):
+        net = torch.load(HERE / "model_saved_by_0.3.0.pt", weights_only=False)
+        if is_removed:
+            net.handle.remove()
+        with safecheckpoint.report() as seen:
+            torch.nn.functional.cross_entropy(net(tokens), tokens).backward()
+        gradients.append([weight.grad for weight in net.parameters()])
+        engines.append({row["engine"]: row["recomputed"] for row in seen.rows})
+    torch.testing.assert_close(*gradients)
+    assert engines == [{}, {"safecheckpoint": 2, "a loss in tiles": 0}]

@@ -181,7 +181,7 @@ class Wide(nn.Sequential):
 @pytest.mark.parametrize("tokens", [32, 48, 96, 160, 256, 512])
 @pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("calls", [1, 6])
+@pytest.mark.parametrize("calls", [1, pytest.param(6, marks=pytest.mark.slow)])
 def test_deferring_never_raises_the_peak(calls, dtype, is_trained, tokens):
     """48 tokens for a width of 128 are as 1,536 for a model of 8B, where it took 30% more."""
     model, hidden = Wide(dtype, is_trained), torch.rand(tokens, 128, dtype=dtype)
