@@ -323,4 +323,7 @@ def work(rank, store, names):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(work, (f"{folder}/store", sys.argv[1:]), nprocs=2)
+        arguments = f"{folder}/store", sys.argv[1:]
+        # A fork needs no second import of torch, but a GPU's process cannot be forked.
+        method = "spawn" if torch.cuda.is_available() else "fork"
+        torch.multiprocessing.start_processes(work, arguments, 2, start_method=method)
