@@ -32,7 +32,7 @@ def test_a_name_that_no_class_can_have():
 
 
 @pytest.mark.slow
-def test_verify_finds_the_librarys_fault(write):
+def test_verify_finds_the_librarys_fault(write, tmp_path):
     command = ("-m", "safecheckpoint", "verify", write("step.py", STEP), "OwnCheckpoint")
-    done = python(*command, check=False, timeout=300)
+    done = python(*command, cwd=tmp_path, check=False, timeout=300)
     assert done.returncode == 1 and "via OwnCheckpoint" in done.stdout, done.stdout

@@ -1,6 +1,7 @@
 """The README and the docs, run as they are written."""
 
 import re
+import shutil
 
 import pytest
 from helpers import ROOT, python
@@ -71,13 +72,14 @@ def test_every_python_snippet_runs():
 
 
 @pytest.mark.slow
-def test_the_readme_shows_what_verify_prints():
+def test_the_readme_shows_what_verify_prints(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")  # One folder allows one verify.
     block = blocks(ROOT / "README.md", "console")[0]
     command, shown = block.split("\n", 1)
-    done = python("-m", *command.removeprefix("$ ").split(), cwd=ROOT, check=False, timeout=600)
+    done = python("-m", *command.removeprefix("$ ").split(), cwd=tmp_path, check=False, timeout=600)
+    assert done.returncode == 1, done.stderr
     # The percentages are estimates, and depend on the release of torch.
     assert re.sub(r"[\d.]+%", "", done.stdout).strip() == re.sub(r"[\d.]+%", "", shown).strip()
-    assert done.returncode == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
