@@ -55,8 +55,8 @@ def _judge(subject: Subject) -> Verification:
 
 def _verdict(subject: Subject, runs: dict[Way, list[Run]]) -> Verification:
     noun, alones, fitted = subject.noun, runs[Way.ALONE], runs[Way.FIT][0]
-    # The last way is the one without tiles, if there was such a run.
-    whole, blocks = (compare_runs(alones, runs[way]) for way in (Way.FIT, [*runs][-1]))
+    whole, untiled = compare_runs(alones, runs[Way.FIT]), runs.get(Way.FIT_WITHOUT_TILES)
+    blocks = whole if untiled is None else compare_runs(alones, untiled)
     notes = notes_on_noise(alones, whole.tolerated, "tiles add in another order")
     notes += _what_was_left(fitted)
     if differences := blocks.differences or whole.differences:

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._base.objects import is_a
 from ..._base.tensors import owner_of
 from ..._torch.modes import no_grad_step, set_grad_enabled
-from ...reentrant._checkpoint.reads import can_have_gradient, flat_tensors, operands_of
+from ...reentrant._checkpoint.reads import flat_tensors, operands_of, results_of
 
 
 class Sources(TorchFunctionMode):
@@ -64,8 +64,7 @@ class Sources(TorchFunctionMode):
             self._in_kernels |= self._ids_behind(flat_tensors(args))
         elif func is Tensor.detach_:
             self._behind.pop(args[0], None)
-        results = flat_tensors((args[0] if func is Tensor.__setitem__ else output,))
-        made = list(filter(can_have_gradient, results))
+        made = results_of(func, args, output)
         if made and (found := self._ids_behind(operands_of(func, args, kwargs))):
             for tensor in made:
                 is_written = bool(args) and tensor is args[0]

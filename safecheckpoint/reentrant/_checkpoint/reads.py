@@ -45,6 +45,12 @@ def operands_of(func: _Operator, args: Sequence[object], kwargs: _Keywords) -> l
     return [] if _cuts_graph(func, name) else list(flat_tensors((*args, *(kwargs or {}).values())))
 
 
+def results_of(func: _Operator, args: Sequence[object], output: object) -> list[Tensor]:
+    """The tensors that the operator has made or written, and that can have a gradient."""
+    results = flat_tensors((args[0] if func is Tensor.__setitem__ else output,))
+    return list(filter(can_have_gradient, results))
+
+
 def _cuts_graph(func: _Operator, name: str) -> bool:
     if name in ("__get__", "__set__"):
         return getattr(getattr(func, "__self__", None), "__name__", "") not in _VIEW_PROPERTIES
@@ -102,8 +108,7 @@ class Reads(TorchFunctionMode):
             self._mode_is_unknown |= step is None and not torch.is_grad_enabled()
         self.called_backward = self.called_backward or func in _BACKWARDS
         self.met_function = self.met_function or is_inside_function()
-        results = flat_tensors((args[0] if func is Tensor.__setitem__ else output,))
-        if not (made := [tensor for tensor in results if can_have_gradient(tensor)]):
+        if not (made := results_of(func, args, output)):
             return
         name = getattr(func, "__name__", "")
         depends, is_unknown = self._look_at(operands_of(func, args, kwargs))
