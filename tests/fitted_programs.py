@@ -5,9 +5,9 @@
 Each saves its models' ``state_dict`` in the folder, and how often a first layer of a block ran.
 """
 
-import array
 import copy
 import io
+import itertools
 import sys
 from pathlib import Path
 
@@ -20,7 +20,12 @@ from torch.nn import functional
 
 WORDS, WIDTH, STEPS = 50, 16, 3
 LENGTH = 48  # With fewer tokens, deferring the logits would not lower the peak.
-runs = array.array("q", [0])  # A list would not show a recompute, whose writes are undone.
+# It counts where --fit cannot see. A write to a list would be undone, and show no recompute.
+count_a_run = itertools.count().__next__
+
+
+def counting_hook(*_):
+    count_a_run()
 
 
 class Norm(nn.Module):
@@ -40,7 +45,7 @@ class Block(nn.Module):
 
     def forward(self, h):
         if not torch.compiler.is_compiling():
-            runs[0] += 1
+            count_a_run()
         inner = functional.dropout(self.up(self.first(h)).tanh(), 0.1, self.training)
         return h + self.second(self.down(inner))
 
@@ -160,7 +165,7 @@ def trainer(is_checkpointed=False):
     config = transformers.LlamaConfig(vocab_size=WORDS, num_hidden_layers=2, **sizes)
     base = transformers.LlamaForCausalLM(config)
     for layer in base.model.layers:
-        layer.input_layernorm.register_forward_hook(lambda *_: runs.__setitem__(0, runs[0] + 1))
+        layer.input_layernorm.register_forward_hook(counting_hook)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
     rows = torch.randint(WORDS, (4 * STEPS, LENGTH))
     data = [{"input_ids": row, "labels": row} for row in rows]
@@ -213,7 +218,7 @@ if __name__ == "__main__":
     rank = dist.get_rank() if dist.is_initialized() else 0
     for name in names:
         torch.manual_seed(rank)
-        runs[0] = 0
-        torch.save((globals()[name](), runs[0]), Path(folder, f"{name}.{rank}.pt"))
+        first = count_a_run() + 1
+        torch.save((globals()[name](), count_a_run() - first), Path(folder, f"{name}.{rank}.pt"))
     if dist.is_initialized():
         dist.destroy_process_group()

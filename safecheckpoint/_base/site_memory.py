@@ -51,6 +51,9 @@ class SiteMemory:
     knows_its_pass: bool = False
     second_pass_entries: set[Hashable] = field(default_factory=set)
 
+    # Rule 9: whether a forward has written to a very long container, or to native memory.
+    writes_unrecorded: bool = False
+
     @property
     def needs_reads(self) -> bool:
         """Whether its forwards must find out which large tensors they read, to let the rest go."""

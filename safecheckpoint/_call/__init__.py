@@ -33,6 +33,11 @@ NOTE [The rules]. The code cites them by number.
        self.stash.pop() if again else self.stash.append(scale)    # stands
        losses.append(h.norm())                         # in a closure: happens twice
 
+   A call that cannot try today's data first may rewind a flag that guards its output. It then
+   undoes that output, which torch's recompute might not have made. ::
+
+       if self.is_recording: losses.append(all_reduce(h.norm()))    # happens once
+
 5. A load stands. It is known by its values: a write that ends with the forward's values in memory
    that the graph holds, or a weight that was away. At such a call site, only the second steps of
    counters, logs and statistics are undone. ::
@@ -67,9 +72,9 @@ NOTE [The rules]. The code cites them by number.
        moe_utils.LOSSES.append(loss)    # undone, although rule 4 would let it stand
        print(loss)                      # cannot be undone, so this call is kept
 
-``call.py`` records the forward, and ``writes.py`` and ``obstacles.py`` find out what it did.
-``recompute.py`` makes the attempts. For each, ``plan.py`` says what to rewind, ``undo.py`` what to
-undo, and ``replay.py`` does both. ``surroundings.py`` has the streams and the settings.
+``call.py`` records the forward. ``writes.py``, ``obstacles.py`` and ``unrecorded.py`` find out what
+it did. ``recompute.py`` makes the attempts. For each, ``plan.py`` says what to rewind, ``undo.py``
+what to undo, and ``replay.py`` does both. ``surroundings.py`` has the streams and the settings.
 ``one_pass.py`` and ``inputs.py`` have what only rule 9 needs.
 """
 

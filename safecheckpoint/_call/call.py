@@ -89,7 +89,8 @@ class Call:
                 one_pass.watch_large_tensors(record)
             self.stored = Stored(record, values)
             # The ids of the tensors that the recompute will meet as the same objects.
-            self.lasting, self._watch = set(self.arguments.ids), obstacles.Watch(one_pass)
+            self.lasting = set(self.arguments.ids)
+            self._watch = obstacles.Watch(one_pass, self.memory)
             self._follow(0)
             if self.accelerator:
                 self.surroundings.follow_devices(self.arguments.inputs)

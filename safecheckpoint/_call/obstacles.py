@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from .._base.errors import BACKWARD_INSIDE, Obstacle
 from .._base.objects import is_a
-from .._base.parts import length_of
+from .._base.site_memory import SiteMemory
 from .._base.tensors import is_computed, memory_key
-from .._state import limits
 from .._state.change import VALUES, Changes
 from .._state.locks import has_other_forwards
 from .._state.names import Names
@@ -22,6 +21,7 @@ from .._torch.devices import rnn_dropout_is_hidden
 from .._torch.distributed import is_distributed
 from .._torch.tensors import version_of
 from .one_pass import OnePass
+from .unrecorded import Unrecorded
 from .writes import is_unset, values_in
 
 _LAZY = Obstacle(
@@ -44,10 +44,10 @@ class Watch:
     # Class-level defaults, since few calls need these.
     _lazy: Sequence[Tensor] = ()
     _recurrent: Sequence[nn.Module] = ()
-    _lengths: Sequence[tuple[object, int]] = ()  # of the containers too long to record
+    _unrecorded: Unrecorded | None = None
 
-    def __init__(self, one_pass: OnePass | None) -> None:
-        self._one_pass = one_pass
+    def __init__(self, one_pass: OnePass | None, memory: SiteMemory) -> None:
+        self._one_pass, self._memory = one_pass, memory
         self._leaves: list[Tensor] = []
         self._gradients: list[Tensor | None] = []  # each leaf's ``grad``
         self._versions: list[int] = []  # of the gradients that exist
@@ -63,8 +63,9 @@ class Watch:
             self._lazy = [*self._lazy, *filter(nn.parameter.is_lazy, reach.tensors)]
         if notes.has_recurrent_layers:
             self._recurrent = [*self._recurrent, *reach.modules]
-        if reach.oversized:
-            self._lengths = [*self._lengths, *((each, length_of(each)) for each in reach.oversized)]
+        if reach.unrecorded:
+            self._unrecorded = self._unrecorded or Unrecorded(self._one_pass, self._memory)
+            self._unrecorded.follow(reach.unrecorded)
 
     def find(
         self,
@@ -100,18 +101,7 @@ class Watch:
                     "that cannot be rewound",
                     "use single layers with nn.Dropout between them, or set dropout=0",
                 )
-        for container, length in self._lengths:
-            is_log = isinstance(container, list) and length_of(container) > length
-            if is_log and (one_pass := self._one_pass) is not None:
-                one_pass.long_lists = [*one_pass.long_lists, (container, length)]  # type: ignore[list-item]
-            elif length_of(container) != length:
-                return Obstacle(
-                    f"it changed a {type(container).__name__} too long to copy",
-                    f"change it outside the region, keep it within {limits.MAX_ITEMS:,} items, or, "
-                    "if the change may happen twice, pass it to safecheckpoint.leave_alone",
-                    can_repeat=True,
-                )
-        return None
+        return None if self._unrecorded is None else self._unrecorded.find_obstacle()
 
 
 def _versions_of(gradients: Sequence[Tensor | None]) -> list[int]:

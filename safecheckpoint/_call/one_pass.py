@@ -20,7 +20,7 @@ from .._base.errors import Obstacle
 from .._base.objects import is_a
 from .._base.raw import span_of
 from .._base.tensors import is_dense, safely_readable, version_counter_of
-from .._state import MISSING, Change, Record
+from .._state import MISSING, Change, Record, limits
 from .._state.change import VALUES, Changes
 from .._state.kinds import Form, kind_of
 from .._state.names import Names
@@ -32,7 +32,6 @@ T = TypeVar("T")
 # The value of each context variable, the attributes of each thread-local object, and the results of
 # each cached function.
 IndirectState = dict[object, object]
-_MOST_SUMMED_BYTES = 16 * 2**20
 _MUTABLE = Form.TENSOR, Form.MODULE, Form.CONTAINER, Form.OBJECT, Form.ARRAY
 
 
@@ -149,7 +148,7 @@ class OnePass:
 def _checksum_of(tensor: Tensor) -> int | None:
     is_readable = is_dense(tensor) and safely_readable(tensor) is not None
     span = span_of(tensor) if is_readable else None
-    return None if span is None or len(span) > _MOST_SUMMED_BYTES else zlib.crc32(span)
+    return None if span is None or len(span) > limits.MAX_SUMMED_BYTES else zlib.crc32(span)
 
 
 def _indirect_state(record: Record) -> IndirectState:

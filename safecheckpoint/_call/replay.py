@@ -38,6 +38,7 @@ from .undo import (
     collects_tensors,
     effect_of,
     is_removal,
+    is_update,
     tracks_loads,
 )
 from .writes import Way, Writes, has_no_copy, is_move, programs_own
@@ -61,7 +62,8 @@ class Replay:
     maybe_anothers: Collection[Entry] = ()
     _is_untouched = False  # whether the attempt is known to have left today's state unchanged
     _hooks: Hooks | None = None
-    # What the modules' forward hooks can reach, if they may run where torch's would not.
+    # A forward hook may collect features in its closure. torch's recompute stops before that hook,
+    # but ours runs on in a failed attempt, or under rule 7. These two records let us undo that.
     _hooks_at_start: Record | None = None
     _hooks_at_last_save: Record | None = None
     undone: Mapping[Entry, _Value] = {}  # what ``restore`` writes
@@ -260,8 +262,10 @@ class Replay:
     ) -> bool:
         if self.call.one_pass is not None and not self.loads_weights:
             return entry in self.maybe_anothers
-        # The next attempt would remove or collect the same items again.
         if effect is Effect.OUTPUT:
+            if self.plan.overrides_a_flag and entry in self.writes.outputs and is_update(change):
+                return self.loads_weights
+            # The next attempt would remove or collect the same items again.
             return stands or not (is_removal(change) or collects_tensors(change))
         if change.key is ORDER:
             return False

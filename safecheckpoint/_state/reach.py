@@ -19,7 +19,8 @@ class Reach(NamedTuple):
     modules: list[nn.Module]
     members: list[nn.Module]  # of long lists, of which only the own attributes are recorded
     generators: list[object]  # of random numbers
-    oversized: list[object]  # the containers that are too long to record
+    # The containers that are too long to record. In a wide walk also native, writable memory.
+    unrecorded: list[object]
     # In a wide walk: context variables, thread-local objects and cached functions. What they hold
     # is in no table, and is looked up for each call.
     indirect: list[object]

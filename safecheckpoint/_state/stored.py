@@ -68,7 +68,11 @@ class Stored:
             last.let_go_of_newer_graphs()
 
     def let_go_of_newer_graphs(self) -> None:
-        """The program may have put a graph into a list since, or replaced a value that has one."""
+        """Call this when a backward has ended and the region lives on, as under ``retain_graph``.
+
+        Since the forward, ``self.losses.append(loss)`` may have made a recorded list lead to the
+        region's own graph. That cycle passes through C++, so the collector would never free it.
+        """
         changes = self.record.changes(self.record.now()).values()
         self.freeze({}, [change for change in changes if type(change.old) not in FROZEN])
 
@@ -140,7 +144,7 @@ def _without(
         modules=[module for module in part.reach.modules if id(module) not in frozen],
         members=[module for module in part.reach.members if id(module) not in frozen],
         tensors=[],
-        oversized=[],
+        unrecorded=[],
     )
     if gone:
         vacancies = {ids[number]: _Vacancy(reach.tables[number]) for number in gone}

@@ -112,7 +112,8 @@ def differences(old: Contents, new: Contents) -> Iterable[tuple[Hashable, object
         keys = compress(old, map(is_not, old.values(), new.values()))
     pairs = [(key, old.get(key, MISSING), new.get(key, MISSING)) for key in keys]
     found = [(key, a, b) for key, a, b in pairs if a is not b and not _count_as_same(a, b)]
-    if has_other_order:  # Else adding or removing the last keys restores the order.
+    # Keys that only came or went at the end need no entry: undoing them restores the order too.
+    if has_other_order:
         found.append((ORDER, tuple(old), tuple(new)))
     return found
 

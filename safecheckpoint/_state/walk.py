@@ -256,7 +256,7 @@ class Walk:
         role = OWNED if role is BUFFER else role
         base = type(container) if type(container) in (dict, list) else built_in_base(container)
         if (length := base.__len__(container)) > limits.MAX_ITEMS:
-            self.reach.oversized.extend([container] * (role is not NAMED and base is not tuple))
+            self.reach.unrecorded.extend([container] * (role is not NAMED and base is not tuple))
             return
         is_dict = issubclass(base, dict)
         items = [*(self._values_in(container, container) if is_dict else base.__iter__(container))]

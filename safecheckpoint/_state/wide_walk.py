@@ -53,6 +53,15 @@ def _held_weakly(holder: Any) -> object:
     return dereference(holder) if is_a(holder, weakref.ref) else holder.data
 
 
+def _is_native_memory(value: Any) -> bool:
+    """Whether it can be written through the buffer protocol, like an ``array`` or a C struct."""
+    try:
+        with memoryview(value) as view:
+            return not view.readonly
+    except (TypeError, ValueError, BufferError):
+        return False
+
+
 def walk_for(depth: Depth, stops_at_roots: bool, members: Container[int] = ()) -> Walk:
     return (WideWalk if depth.is_wide else Walk)(depth, stops_at_roots, members)
 
@@ -132,6 +141,8 @@ class WideWalk(Walk):
             self._push([_held_weakly(value)], id(value), OWNED, room)
         elif is_a(value, Iterator) and not is_a(value, io.IOBase):
             self._iterators.append(value)
+        elif form is Form.OPAQUE and id(value) not in exempt.whole and _is_native_memory(value):
+            self.reach.unrecorded.append(value)
 
     def _add_mentioned_attributes(self) -> None:
         """``self.trainer.state.meters`` is followed to any depth, as the code names each step."""

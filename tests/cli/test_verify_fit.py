@@ -9,11 +9,11 @@ from safecheckpoint._tiles import LOGITS, MLP
 from safecheckpoint._verify.records import TILED
 
 PROGRAM = """
-    import array, torch
+    import itertools, torch
     from torch import nn
     from torch.utils.checkpoint import checkpoint
 
-    CALLS = array.array("i", [0])
+    count_a_call = itertools.count().__next__  # like the counter of a C extension
 
     class Block(nn.Module):
         def __init__(self):
@@ -21,7 +21,7 @@ PROGRAM = """
             self.body = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout())
 
         def forward(self, x):
-            CALLS[0] += 1
+            count_a_call()
             return x + self.body(x)
 
     class Model(nn.Module):
@@ -74,7 +74,7 @@ def test_blocks_and_tiles_that_change_nothing(verify):
 
 @pytest.mark.slow
 def test_a_side_effect_out_of_reach_that_is_too_slight_to_show_beside_the_tiles(verify):
-    verdict = verify(scale="(1 + CALLS[0] / 40)")
+    verdict = verify(scale="(1 + count_a_call() / 40)")
     assert verdict["verdict"] == "ours_differs" and "leave_alone" in verdict["advice"], verdict
     assert {each["moment"] for each in verdict["differences"]} == {"step 2"}
     assert verdict["call_sites"][0].startswith("Block at train.py")

@@ -1,7 +1,9 @@
 """Under fit, a block's side effects happen once: they are undone, or the block is left alone."""
 
+import array
 import collections
 import contextvars
+import ctypes
 import functools
 import io
 import itertools
@@ -194,6 +196,37 @@ def test_a_long_log(length):
         return train(Model(Logging)), log
 
     assert_recomputed(program)
+
+
+UNRECORDED = {
+    "list too long": lambda: [0] * 5000,
+    "dict too long": lambda: dict.fromkeys(range(5000), 0),
+    "deque too long": lambda: collections.deque([0] * 5000),
+    "native memory (array)": lambda: array.array("i", [0] * 8),
+    "native memory (bytearray)": lambda: bytearray(8),
+    "native memory (c_int_Array_8)": lambda: (ctypes.c_int * 8)(),
+}
+
+
+@pytest.mark.parametrize("writes", [True, False])
+@pytest.mark.parametrize("kind", UNRECORDED)
+def test_counts_in_state_that_has_no_copy(kind, writes):
+    """The recompute counted a second time, without a word."""
+
+    def program():
+        usage = UNRECORDED[kind]()
+
+        class Counting(Block):
+            def forward(self, x):
+                usage[5] += writes
+                return super().forward(x)
+
+        return train(Model(Counting)), usage[5]
+
+    if writes:
+        assert_left_alone(program, kind)
+    else:
+        assert_recomputed(program)
 
 
 class Holder:

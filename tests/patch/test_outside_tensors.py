@@ -143,9 +143,18 @@ def test_a_graph_of_the_last_step_that_is_only_logged():
     assert_same(program, offloading)
 
 
-@pytest.mark.parametrize("cut", ["set_grad_enabled", "detach_", "item"])
+class Statistic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        ctx.mark_non_differentiable(mean := t.abs().mean())
+        return mean
+
+
+@pytest.mark.parametrize("cut", ["set_grad_enabled", "detach_", "item", "marked"])
 def test_other_ways_to_read_the_last_steps_graph_without_a_gradient(cut):
     def statistic(last):
+        if cut == "marked":
+            return Statistic.apply(last)
         if cut == "set_grad_enabled":
             with torch.set_grad_enabled(False):
                 return last.mean()

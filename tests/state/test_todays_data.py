@@ -19,6 +19,7 @@ from helpers import (
     stock,
     train,
 )
+from own_checkpoints import offloading
 from torch import nn
 
 import safecheckpoint
@@ -336,3 +337,28 @@ def test_a_neighbours_statistics_that_are_rewound_are_not_the_recomputes_writes(
         return x.grad, blocks, calls
 
     assert outcome(program, checkpoint) == outcome(program, plain)
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize("ckpt", [offloading, safecheckpoint.reentrant.checkpoint])
+@pytest.mark.parametrize(("on", "off"), [(True, False), (1, None), ("forward", "backward")])
+def test_a_flag_for_the_backward_where_todays_data_is_not_tried_first(ckpt, on, off):
+    """The flag was rewound, so the log grew again where it does not on torch."""
+
+    def program(ckpt):
+        layer, norms, totals = Layer(), [], {"rows": 0}
+
+        def region(h):
+            if layer.phase == on:
+                norms.append(h.norm().item())
+                totals["rows"] += len(h)
+            return layer(h).sin()
+
+        for _ in range(3):
+            layer.phase = on
+            loss = loss_of(ckpt(region, leaf()))
+            layer.phase = off
+            loss.backward()
+        return layer, norms, totals
+
+    assert_same(program, ckpt)

@@ -18,8 +18,18 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._base.objects import is_a
 from ..._base.tensors import owner_of
-from ..._torch.modes import no_grad_step, set_grad_enabled
+from ..._torch.compiler import never_compiled
+from ..._torch.modes import function_modes, no_grad_step, set_grad_enabled
 from ...reentrant._checkpoint.reads import flat_tensors, operands_of, results_of
+
+
+@never_compiled
+def mark_non_differentiable(original: Callable[..., None], ctx: object, *results: Tensor) -> None:
+    """Stands in for ``ctx.mark_non_differentiable``, which is no operator and so passes modes."""
+    original(ctx, *results)
+    for mode in function_modes():
+        if isinstance(mode, Sources):
+            mode.forget(flat_tensors(results))
 
 
 class Sources(TorchFunctionMode):
@@ -37,6 +47,10 @@ class Sources(TorchFunctionMode):
     def of(self, results: Iterable[Tensor]) -> list[Tensor]:
         found = self._ids_behind(results) | self._in_kernels
         return [tensor for key, tensor in self._candidates.items() if key in found]
+
+    def forget(self, results: Iterable[Tensor]) -> None:
+        for tensor in results:
+            self._behind.pop(tensor, None)
 
     def _ids_behind(self, tensors: Iterable[Tensor]) -> set[int]:
         found: set[int] = set()
@@ -63,7 +77,7 @@ class Sources(TorchFunctionMode):
         if func is Tensor.data_ptr and self._is_inside_another_function():
             self._in_kernels |= self._ids_behind(flat_tensors(args))
         elif func is Tensor.detach_:
-            self._behind.pop(args[0], None)
+            self.forget(flat_tensors(args))
         made = results_of(func, args, output)
         if made and (found := self._ids_behind(operands_of(func, args, kwargs))):
             for tensor in made:
