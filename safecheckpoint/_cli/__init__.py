@@ -2,5 +2,5 @@
 
 ``main`` reads the arguments, and ``run``, ``verify`` and ``selftest`` are the subcommands. Each
 starts the user's ``program`` with ``startup/sitecustomize.py`` on its path. In the program's own
-processes, that waits for torch to be imported and then calls ``activate``.
+processes, that module waits for torch to be imported and then calls ``activate``.
 """

@@ -1,8 +1,9 @@
 """What the start-up module switches on in each of the program's processes, once torch is imported.
 
 Under ``run`` that is the patch or the audit, the process-wide defaults, and a report at exit. A
-launcher such as torchrun makes no checkpointed call itself. So that it does not end the output by
-saying that none was made, a child with something to report leaves a mark for it.
+launcher such as torchrun makes no checkpointed call itself. A child with something to report
+therefore creates a marker file, so that the launcher does not end the output by saying that no call
+was made.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from .cover import cover_by_name
 from .run import Settings, written_at
 from .verify import folder as _verify_folder
 
-_MARK = "SAFECHECKPOINT_CHILD_REPORTED"  # the variable that holds the path of the mark
+_MARK = "SAFECHECKPOINT_CHILD_REPORTED"  # the variable that holds the marker file's path
 _is_active = False
 
 
@@ -41,7 +42,8 @@ def activate(is_main: bool) -> None:
     if settings.cover:
         cover_by_name(settings.cover, is_main)
     until_exit = ExitStack()
-    atexit.register(until_exit.close)  # It runs after the handler that prints the report.
+    # atexit runs handlers in reverse order, so this one runs after the report is printed.
+    atexit.register(until_exit.close)
     if settings.audit:
         until_exit.enter_context(auditing())
     else:
@@ -74,7 +76,10 @@ def activate(is_main: bool) -> None:
 
 
 def _after_fork(hand_in: Callable[[bool], None], owner: int, report: _report.Report) -> None:
-    """A forked worker runs no exit handlers. Most only load data, and have nothing to add."""
+    """Have a forked worker report at its end, since it runs no atexit handlers.
+
+    Most workers only load data, so a worker reports only if its rows have changed since the fork.
+    """
     inherited = report.rows
 
     def at_its_end() -> None:
@@ -119,7 +124,10 @@ def _hand_in(report: _report.Report, settings: Settings, mark: str | None, is_ma
 
 
 def _is_file_taken(settings: Settings) -> bool:
-    """Each program of a shell script counts as main. The first with calls to show gets the file."""
+    """Whether another program of this run has already written a JSON report with calls in it.
+
+    Each program that a shell script starts counts as main. The first with calls gets the file.
+    """
     path = settings.report_json
     if path is None or written_at(path) in (None, settings.report_json_written):
         return False

@@ -1,7 +1,8 @@
 """``run --cover NAME`` in each of the program's processes.
 
-A name may be mistyped, which shows only at the end. A launcher never defines the class, so the
-processes below it write the names that they have matched to a file, for it to read at its exit.
+A mistyped name can be reported only at exit, when no class has matched it. A launcher such as
+torchrun never defines the class itself. So its child processes write the names that they have
+matched to a file, which the launcher reads at its exit.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from .._patch import functions
 
-_FILE = "SAFECHECKPOINT_COVERED"  # the variable that holds the path of that file
+_FILE = "SAFECHECKPOINT_COVERED"  # the variable with the path of the file of matched names
 
 
 def cover_by_name(names: Sequence[str], is_main: bool) -> None:

@@ -63,7 +63,7 @@ def _file_or_command(name: str, arguments: list[str]) -> list[str]:
         if _is_foreign_executable(name):
             return [os.path.abspath(name), *arguments]
         return [*_python(), *(["--"] if name.startswith("-") else []), name, *arguments]
-    # The second place serves a virtual environment that has not been activated.
+    # Also look beside the interpreter, for a virtual environment that has not been activated.
     found = shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
     if found is None:
         raise ProgramError(f"{name!r} is neither a script nor a command on the path")
@@ -84,8 +84,10 @@ def _python() -> list[str]:
     flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     module = sys.orig_argv[-len(sys.argv)]
     if module == "safecheckpoint" and flags and flags[-1].endswith("m"):
-        flags[-1:] = [] if flags[-1] == "-m" else [flags[-1][:-1]]  # It may be joined, as in -um.
-    elif module != "-msafecheckpoint":  # The console script's flags are its installer's.
+        # The -m may be joined to other flags, as in -um.
+        flags[-1:] = [] if flags[-1] == "-m" else [flags[-1][:-1]]
+    elif module != "-msafecheckpoint":
+        # Started as the console script, whose interpreter flags come from pip and not the user.
         return [sys.executable]
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise ProgramError(

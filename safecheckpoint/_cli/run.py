@@ -18,7 +18,7 @@ from . import program
 
 SUMMARY = "run a program with torch's checkpoint replaced by a safe one"
 TAKE_A_VALUE = ("--report-json", "--budget", "--peak", "--check", "--on-mismatch", "--cover")
-# The same as in _options, which imports torch. A test holds the two together.
+# A copy of the levels in _options, which imports torch. A test checks that the two are equal.
 LEVELS = ("default", "metadata", "exact", "none")
 
 _VARIABLE = "SAFECHECKPOINT_SETTINGS"
@@ -53,7 +53,7 @@ class Settings:
     audit: bool = False
     # Whether to checkpoint each model that is trained, and to defer its head.
     fit: bool | None = None
-    # Whether to move the inputs of those blocks to the host.
+    # Whether to move the inputs of the blocks that ``fit`` checkpoints to the host.
     offload: bool | None = None
 
     @property

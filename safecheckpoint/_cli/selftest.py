@@ -61,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
     environment = dict(os.environ) if arguments.stock else program.patched_environment({})
     results: list[_Result] = []
     with tempfile.TemporaryDirectory(prefix="selftest-") as folder:
-        # The folder also takes what torch leaves behind, and the core dump of a crash.
+        # The temporary folder also collects torch's temporary files, and the core dump of a crash.
         environment.update(TMPDIR=folder, OMP_NUM_THREADS="1")
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
             for rows in pool.map(lambda job: _run(job, environment, folder), jobs):
@@ -73,7 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _scripts() -> Path:
-    """Where setup.py has put them in a wheel, or else where they are in a checkout."""
+    """The scripts' folder: ``_repro`` in an installed wheel, or ``repro`` in a checkout."""
     installed = _PACKAGE / "_repro"
     return installed if installed.is_dir() else _PACKAGE.parent / "repro"
 
@@ -118,7 +118,8 @@ def _run(job: list[str], environment: dict[str, str], folder: str) -> list[_Resu
         return [_Result(name, True) if done.returncode == 0 else _Result(name, False, fault)]
     cases = [line.split("\t") for line in done.stdout.splitlines() if line.count("\t") == 1]
     results = [_Result(f"{case} on {job[1]}", not problem, problem) for case, problem in cases]
-    if done.returncode != int(not all(result.holds for result in results)):  # It broke off.
+    # If the exit code does not match the printed cases, the script has ended early.
+    if done.returncode != int(not all(result.holds for result in results)):
         last_words = done.stderr.strip().rpartition("\n")[2]
         results.append(_Result(name, False, f"exit code {done.returncode}: {last_words}"))
     return results

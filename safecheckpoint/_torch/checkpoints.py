@@ -9,12 +9,12 @@ _OWNERS = ("torch.utils.checkpoint", "safecheckpoint.")
 
 
 def is_inside_checkpoint() -> bool:
-    """With gradients on: whether this is a checkpoint's forward or its recompute.
+    """Whether this is a checkpoint's forward or its recompute. Call it only with gradients on.
 
     A checkpoint on saved-tensor hooks compares what its two passes save, so both must get the same
-    answer. They do, since under hooks only the innermost ones are asked. Before torch 2.8 nothing
-    tells whose they are, and any count. A reentrant checkpoint has gradients on only in its
-    recompute, which runs inside a backward.
+    answer. So while hooks are active, the answer depends only on who owns the innermost pair.
+    Before torch 2.8 the owner cannot be read, and any hooks count as a checkpoint's. A reentrant
+    checkpoint has gradients on only in its recompute, which runs inside a backward.
     """
     if not hooks_are_active():
         return current_backward_id() != -1

@@ -53,7 +53,7 @@ def never_compiled(function: F) -> F:
 
 
 def starts_no_graph(function: F) -> F:
-    """The same for ``function`` alone: what it calls is compiled as if it were called directly."""
+    """Keep dynamo from starting a graph in ``function``, but not in the functions that it calls."""
     frames = _C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):  # torch 2.7
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)

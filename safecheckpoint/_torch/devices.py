@@ -58,8 +58,8 @@ def keep_for_current_stream(device: torch.device, tensors: Iterable[Tensor]) -> 
 class StreamLog:
     """The streams on which a function has saved tensors, so that we can read those safely.
 
-    A function may work on a side stream and join it only at its end, which early stop skips. Or it
-    may leave that to its caller.
+    A function may work on a side stream and wait for it only at its end, which early stop skips. It
+    may also leave the wait to its caller.
     """
 
     def __init__(self, kind: str) -> None:
@@ -77,7 +77,7 @@ class StreamLog:
             self._streams[current_stream_key(device)] = device
 
     def wait(self) -> None:
-        """Make each device's current stream wait for those. The CPU does not wait."""
+        """Make each device's current stream wait for the noted streams. The CPU does not wait."""
         for stream, device in self._streams.items():
             current: Any = current_stream_key(device)
             if stream != current:

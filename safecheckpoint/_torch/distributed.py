@@ -34,18 +34,20 @@ def collectives_started() -> int | None:
 class _Transfers:
     """Counts sends and receives, which NCCL leaves out of a group's sequence number.
 
-    Every form of them ends in one of three operators: the blocking, the batched, the functional and
-    the compiled. Those get a kernel under ``BackendSelect``, a dispatch key that they do not use.
-    Each call passes it just before the device's kernel, in inference mode too.
+    Every send or receive, whether blocking, batched, functional or compiled, ends in one of three
+    operators. This class gives those operators a counting kernel under ``BackendSelect``, a
+    dispatch key that they do not otherwise use. Each call passes that key just before the device's
+    kernel, in inference mode too.
     """
 
     def __init__(self) -> None:
         self._count = 0
         self._lock = threading.Lock()
-        self._library: torch.library.Library | None = None  # The kernels last as long as it does.
+        # The kernels stay registered only while this library object is alive.
+        self._library: torch.library.Library | None = None
 
     def started(self) -> int:
-        """The count since the first call, so that a job without regions is left as it is."""
+        """The count so far. It starts at the first call, so a job with no regions is unaffected."""
         if self._library is None:
             with self._lock:
                 self._library = self._library or self._register()

@@ -29,8 +29,8 @@ class TracedCall:
     """A checkpointed call at which dynamo has arrived."""
 
     frame: Any  # dynamo's interpreter for the frame that makes the call
-    function: Any  # its stand-in for the checkpointed function
-    context_fn: Any  # its stand-in for the context_fn, or None
+    function: Any  # dynamo's VariableTracker for the checkpointed function
+    context_fn: Any  # dynamo's VariableTracker for the context_fn, or None
 
     def surprises(self) -> Iterator[str]:
         if not hasattr(getattr(self.frame, "output", None), "compiler_fn"):
@@ -53,7 +53,7 @@ class TracedCall:
         return type(function.value).__name__ if hasattr(function, "value") else "a function"
 
     def real_context_fn(self) -> Callable[[], Any] | None:
-        """Raises NotImplementedError if dynamo could not pass it on to the graph."""
+        """The context_fn itself. Raises NotImplementedError if dynamo cannot put it in a graph."""
         if self.context_fn is None:
             return None
         variable, kinds = self.context_fn.realize(), _torch._dynamo.variables.functions
@@ -81,18 +81,21 @@ class TracedCall:
         return self.frame.output.compiler_fn
 
     def replace_backend(self, backend: Backend) -> None:
-        """This holds for the graph that is being traced, and for no other."""
+        """Replace the backend for the graph that is being traced, and for no other."""
         self.frame.output.compiler_fn = backend
 
 
 def traced_locals(context: Any, *names: str) -> TracedCall:
-    """The call whose function and context_fn a frame that ran ``while_tracing`` holds by name."""
+    """Inside an action of ``while_tracing``, describe the call that dynamo is tracing.
+
+    ``names`` are the local variables of the traced frame that hold the function and the context_fn.
+    """
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     return TracedCall(frame, *(frame.symbolic_locals[name] for name in names))
 
 
 def while_tracing(action: Callable[[Any], None], function: Any, context_fn: Any) -> None:
-    """Have dynamo run ``action`` itself when it gets here. The graph holds nothing of it."""
+    """Have dynamo run ``action`` at trace time. Nothing is added to the graph."""
     from torch._dynamo.comptime import comptime
 
     comptime(action)
@@ -128,7 +131,7 @@ def is_inside_compile() -> bool:
 
 
 def tagged_caches(tag: str) -> AbstractContextManager[Any]:
-    """Keep what is compiled inside apart, in the caches on disk, from what is compiled outside."""
+    """Add ``tag`` to the on-disk cache keys of whatever is compiled inside the block."""
     config: Any = getattr(torch.compiler, "config", None)
     if not hasattr(config, "cache_key_tag"):  # Before 2.7, no graph with a region is cached whole.
         return nullcontext()

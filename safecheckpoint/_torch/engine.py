@@ -1,4 +1,4 @@
-"""The autograd engine: its graph nodes, the running backward call, and the way in."""
+"""The autograd engine: its graph nodes, the running backward call, and its entry point."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ LeafNode: Any = _C._functions.AccumulateGrad
 _engine: Any = torch.autograd.Variable._execution_engine
 run_engine: Callable[..., Any] = _engine.run_backward
 at_end_of_backward: Callable[[Callable[[], None]], None] = _engine.queue_callback
-ENGINE_ENTRY = "_engine_run_backward"  # the global through which backward() and grad() call it
+# The global of torch.autograd through which backward() and grad() call the engine.
+ENGINE_ENTRY = "_engine_run_backward"
 ENGINE_DEPTH = 60  # nested calls on one thread, after which the engine moves to a pool thread
 
 _TORCHS_CONTEXT, _OUR_CONTEXT = "context", "safecheckpoint.context"  # keys of torch's thread state
@@ -39,8 +40,8 @@ def callers_context() -> Context | None:
 
     A device's thread has variables of its own, but takes over torch's thread state for each node.
     torch 2.13 puts the caller's context there; 2.11 does not, and then this returns None. A nested
-    backward replaces that entry and then removes it, so the first call here makes a second entry.
-    Nested backwards inherit it, and the engine drops it when the node ends.
+    backward replaces that entry and then removes it, so the first call here copies it to a key of
+    our own. Nested backwards inherit the copy, and the engine drops it when the node ends.
     """
     if current_backward_id() == -1:
         return None

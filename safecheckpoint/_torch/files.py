@@ -8,8 +8,8 @@ import torch
 
 _C: Any = torch._C
 
-# The classes and names of methods whose first argument may be a path. The first is behind
-# torch.save, torch.export.save and torch.package, and the next two are behind torch.jit.save.
+# The classes and names of methods whose first argument may be a path. PyTorchFileWriter is behind
+# torch.save, torch.export.save and torch.package. The ``save`` methods are behind torch.jit.save.
 FILE_WRITERS = (
     (_C.PyTorchFileWriter, "__init__"),
     (_C.ScriptModule, "save"),

@@ -1,7 +1,8 @@
 """The two passes of torch's non-reentrant checkpoint, seen from outside.
 
-Each pass runs under a pair of saved-tensor hooks of a private class. Subclasses of those can tell
-a listener when a pass begins, saves and ends, while torch's own code does all the work.
+Each pass runs under a pair of saved-tensor hooks of a private class. Subclasses of the two hook
+classes can tell a listener when a pass begins, saves and ends, while torch's own code does all the
+work.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ class Listener(Protocol):
 
 
 def listening_hooks(next_listener: Callable[[], Listener | None]) -> dict[str, type]:
-    """The subclasses, by their names in torch's module. Each forward asks for its listener."""
+    """Subclasses of torch's two hook classes, by the names that those have in torch's module.
+
+    Each forward calls ``next_listener`` for its listener, and its recompute uses the same one.
+    """
 
     def of_forward(frame: Any) -> Listener | None:
         frame.listener = next_listener()

@@ -25,7 +25,8 @@ def fix_order() -> None:
 def swap_search_hook(hook: SearchHook | None) -> SearchHook | None:
     """Set what dynamo calls after it has searched a function's graphs, and return the old hook.
 
-    The hook is told whether a graph fitted, and returns that. It runs before any recompile.
+    The hook is told whether a graph's guards passed, and returns that value. It runs before any
+    recompile.
     """
     return _frames.set_guard_complete_hook(hook)
 

@@ -31,7 +31,8 @@ def hooks_are_active() -> bool:
     if _CAN_READ_HOOKS:
         return current_hooks() is not None
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(PROBE):  # refused under hooks
+        # torch raises here if any hooks are active.
+        with torch.autograd.graph.disable_saved_tensors_hooks(PROBE):
             return False
     except RuntimeError:
         return True
@@ -44,7 +45,10 @@ def hooks_are_hidden() -> bool:
 
 @contextmanager
 def hooks_set_aside(hooks: Hooks) -> Iterator[bool]:
-    """Do without these if they are the innermost, as they are taken to be before torch 2.8."""
+    """Pop ``hooks`` for the block if they are the innermost pair, and yield whether they were.
+
+    Before torch 2.8 the stack cannot be read, so any active pair is assumed to be ``hooks``.
+    """
     innermost = current_hooks()
     are_innermost = hooks_are_active() if innermost is None else innermost[1] is hooks[1]
     if are_innermost:

@@ -90,15 +90,15 @@ def _without_modes() -> Iterator[None]:
 def is_inside_function() -> bool:
     """Whether the ``forward`` of a custom autograd Function is running.
 
-    Such a call switches forward-mode gradients off, which hardly anything else does.
+    ``Function.apply`` switches forward-mode gradients off, which hardly anything else does.
     """
     return not _C._is_fwd_grad_enabled()
 
 
 def no_grad_step(counts_any_block: bool = False) -> int | None:
-    """While gradients are being switched: 1 on entering ``no_grad``, and -1 on leaving it.
+    """Called during a switch of grad mode, return 1 on entering ``no_grad`` and -1 on leaving it.
 
-    It is 0 for ``enable_grad``, and None for a switch that is made in any other way. With
+    The result is 0 for ``enable_grad``, and None for a switch that is made in any other way. With
     ``counts_any_block``, a block of ``set_grad_enabled(False)`` counts as ``no_grad``.
     """
     frame: Any = sys._getframe(1)

@@ -12,7 +12,7 @@ from torch import nn
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BUFFERS = "_buffers"
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that ``module.compile()`` sets
-COMPILED_FUNCTION = "_torchdynamo_orig_callable"  # and one of what ``torch.compile`` returns
+COMPILED_FUNCTION = "_torchdynamo_orig_callable"  # an attribute of what ``torch.compile`` returns
 module_tables = attrgetter("__dict__", "_parameters", "_buffers", "_modules")
 children_of = attrgetter("_modules")
 parameters_of, buffers_of = attrgetter("_parameters"), attrgetter("_buffers")
@@ -32,13 +32,17 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 
 def call_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """Those that a call reads. While it has no hook, only a forward hook can begin to matter."""
+    """The hook tables that a call of the module reads.
+
+    If all are empty, only the tables of forward hooks and forward pre-hooks are returned, since
+    only a hook added there could begin to matter.
+    """
     tables = _call_hooks(module)
     return list(tables if any(tables) else tables[:2])
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
-    """The same for the hooks on all modules."""
+    """The tables of global hooks, which a call of any module reads."""
     variables = vars(nn.modules.module)
     return [variables[f"_global{name}"] for name in _CALL_HOOKS if f"_global{name}" in variables]
 
@@ -57,29 +61,32 @@ def has_cleanup_hooks(modules: Iterable[nn.Module]) -> bool:
 
 
 def has_users_forward_hook(module: nn.Module) -> bool:
-    """One that is not torch's own, and so may collect features or count calls."""
+    """Whether the module has a forward hook that is not torch's own.
+
+    Such a hook may collect features or count calls.
+    """
     owners = (str(getattr(hook, "__module__", "")) for hook in forward_hooks(module).values())
     return not all(owner.startswith("torch.") for owner in owners)
 
 
 def has_forward_pre_hooks(module: nn.Module) -> bool:
-    """Of its own, on the module that it compiles, or on all modules."""
+    """Whether there is a forward pre-hook on the module, on its ``_orig_mod``, or globally."""
     inner = getattr(module, "_orig_mod", module)
     return bool(forward_pre_hooks(module) or forward_pre_hooks(inner) or global_pre_hooks())
 
 
 def keeps_statistics(kind: type) -> bool:
-    """Whether it is a BatchNorm or the like, whose buffers no code branches on."""
+    """Whether the class is BatchNorm or the like, whose buffers no code branches on."""
     return issubclass(kind, nn.modules.batchnorm._NormBase)
 
 
 def is_compiled(kind: type) -> bool:
-    """Whether it is the wrapper that ``torch.compile`` puts around a module."""
+    """Whether the class is the wrapper that ``torch.compile`` puts around a module."""
     return kind.__name__ == "OptimizedModule"
 
 
 def has_compiled_call(module: nn.Module) -> bool:
-    """Whether it is such a wrapper, or ``module.compile()`` has been called."""
+    """Whether the module is a ``torch.compile`` wrapper, or ``module.compile()`` was called."""
     return is_compiled(type(module)) or vars(module).get(COMPILED_CALL) is not None
 
 
@@ -88,5 +95,5 @@ def global_pre_hooks() -> dict[Any, Any]:
 
 
 def is_scripted(module: nn.Module) -> bool:
-    """By name, as TorchScript is being taken out of torch."""
+    """Whether this is a ScriptModule. It goes by class name, as torch is removing TorchScript."""
     return any(kind.__name__ == "ScriptModule" for kind in type(module).__mro__)

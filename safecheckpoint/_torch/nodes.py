@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 _PREFIX = "_raw_saved_"
-_TILES = "safecheckpoint._tiles."  # Its Functions save only their inputs, and read them whole.
+# The Functions in ``_tiles`` save only their inputs, and read all of their elements.
+_TILES = "safecheckpoint._tiles."
 # The names that torch's derivative formulas give to an operator's inputs. Its results have many
 # other names, and some of those are workspaces that are only partly written.
 _INPUT_NAMES = frozenset(
@@ -34,7 +35,8 @@ def saved_names(kind: type) -> tuple[str, ...]:
 def inputs_saved(node: object, count: int) -> int:
     """How many of the ``count`` tensors that a node has saved are sure to be its operator's inputs.
 
-    They come first, because an operator saves its inputs before it runs and its results after.
+    The inputs come first, because an operator saves its inputs before it runs and its results
+    after.
     """
     if _is_of_tiles(node):
         return count
@@ -44,12 +46,12 @@ def inputs_saved(node: object, count: int) -> int:
         return 0
     results = names - _INPUT_NAMES - {"result"}
     if not all(name.startswith(("result", "total_weight")) for name in results):
-        return 1  # One of those may be an input that changes, as running statistics do.
+        return 1  # An unknown name may be an input that changes, as running statistics do.
     return max(count - len(results), 1)
 
 
 def saves_too_early(node: object) -> bool:
-    """RReLU fills its noise only after it has saved it."""
+    """Whether the node saves a tensor before writing it, as RReLU does with its noise."""
     kind: type = type(node)
     return "noise" in saved_names(kind)
 

@@ -22,7 +22,7 @@ def surprises() -> Iterator[str]:
 def writes_an_input(node: Node) -> bool:
     """Whether the node gives an input of its graph new values, or new memory as ``.data =`` does.
 
-    The operators for that differ between releases, so they are known by their schema.
+    The operators that do so differ between releases, so they are recognised by their schema.
     """
     operator: Any = node.target
     if getattr(operator, "namespace", None) != "aten" or not node.args:
@@ -35,7 +35,8 @@ def writes_an_input(node: Node) -> bool:
 def inputs_written_afterwards(forward: GraphModule) -> list[Node]:
     """The inputs whose new values the forward returns, for its caller to copy into them.
 
-    That is how a write is done if the input needs a gradient, or the backend wants a pure graph.
+    The compiler handles a write to an input in this way if the input needs a gradient, or the
+    backend wants a pure graph.
     """
     (output,) = forward.graph.find_nodes(op="output")
     # Before 2.9 nodes have no descriptions. Autograd's version check then reports such a write.

@@ -1,4 +1,4 @@
-"""TorchScript's callables. It is being taken out of torch, so any of them may be missing."""
+"""TorchScript's callable classes. torch is removing TorchScript, so any of them may be missing."""
 
 from __future__ import annotations
 

@@ -1,9 +1,10 @@
 """The switches that choose a kernel or a precision, and so can change an operator's numbers.
 
 All are read several times for each region, so a getter is torch's own C function where there is
-one. Some setters warn or raise on a build without their backend. They are called only to bring back
-a value that was read earlier, and only if it has changed since, which on such a build it cannot.
-tests/state/test_switches.py fails when a release of torch brings a switch that is missing here.
+one. Some setters warn or raise on a build without their backend. That is harmless: a setter is
+called only to restore a value that has changed since it was read, and on such a build the value
+cannot change. tests/state/test_switches.py fails when a release of torch brings a switch that is
+missing here.
 """
 
 from __future__ import annotations
@@ -27,14 +28,15 @@ _C: Any = torch._C
 attention_order: Callable[[], list[int]] = _C._get_sdp_priority_order
 
 # The getters of the switches that code is known to set and reset with no ``with`` block. Early stop
-# could come between the two. Reading every switch for that would cost a tiny region 4%.
+# could skip the reset. Checking every switch for a skipped reset would cost a tiny region 4%.
 SET_BY_HAND = (
     torch.get_default_dtype, _C._get_deterministic_algorithms, _C._get_float32_matmul_precision,
     _C._get_cudnn_enabled, _C._get_cudnn_allow_tf32, _C._get_cudnn_deterministic,
     _C._get_mkldnn_enabled, _C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled,
 )  # fmt: skip
 
-# Each has a ``_get_`` and a ``_set_`` function of this name, in the releases that have it.
+# For each switch listed, ``torch._C`` has ``_get_<switch>`` and ``_set_<switch>``, in the releases
+# that have the switch.
 _PAIRS = {
     "attention backend": ["sdp_priority_order", "rocm_fa_preferred_backend"],
     "attention precision": ["math_sdp_allow_fp16_bf16_reduction"],
@@ -64,7 +66,7 @@ _PAIRS = {
     "quantized engine": ["qengine"],
     "native kernels": ["native_aot_enabled", "native_aot_unconditional_masked"],
 }
-# The same for those whose two functions are named otherwise.
+# The switches whose getter and setter do not follow that pattern, as (name, getter, setter).
 _ODD_PAIRS = [
     *(
         ("attention backend", f"_get_{backend}_sdp_enabled", f"_set_sdp_use_{backend}")
@@ -95,7 +97,8 @@ def _if_readable(read: Callable[[], Any]) -> Callable[[], Any]:
 
 def thread_settings() -> list[Setting]:
     """The switches that each thread has for itself, autocast aside. They have no names."""
-    # Flushing has no getter. It applies to Python's floats too, and makes a denormal one false.
+    # set_flush_denormal has no getter. It also applies to Python's floats, so a denormal float is
+    # falsy exactly while flushing is on.
     (denormal,) = struct.unpack("<d", (1).to_bytes(8, "little"))
     return [
         ("", functools.partial(operator.not_, denormal), torch.set_flush_denormal),
@@ -116,12 +119,14 @@ def process_settings() -> list[Setting]:
             settings += _if_present(name, f"_get_{switch}", f"_set_{switch}")
     for name, getter, setter in _ODD_PAIRS:
         settings += _if_present(name, getter, setter)
-    # ``flags()`` writes to the real module, and an assignment to the wrapper that stands for it.
+    # torch.backends.opt_einsum is a wrapper around the real module. ``flags()`` writes to the real
+    # module and an assignment writes to the wrapper, so both are covered.
     wrapper: Any = torch.backends.opt_einsum
     for module in (wrapper, wrapper.m):
         settings += [_variable("einsum path", module, key) for key in ("enabled", "strategy")]
-    # A getter returns the value that an operator inherits, so the parents must be right before it
-    # is asked. The old setters overwrite the operators' values, so they come before those.
+    # The order matters. An operator's precision getter returns the value inherited from its
+    # parents, so those are restored first. The old setters overwrite the operators' own values, so
+    # they also come before the operators.
     settings += _precisions(("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
     settings += [
         ("cuDNN flags", _if_readable(_C._get_cudnn_allow_tf32), _C._set_cudnn_allow_tf32),
@@ -178,7 +183,7 @@ def _precisions(*targets: tuple[str, str]) -> list[Setting]:
 
 
 def _set_precision(target: tuple[str, str], value: str) -> None:
-    """Inherit the value where that gives the same. Setting it would pin it for good."""
+    """Set a precision, by inheritance if possible: an explicit value stops following its parent."""
     _C._set_fp32_precision_setter(*target, "none")
     if _C._get_fp32_precision_getter(*target) != value:
         _C._set_fp32_precision_setter(*target, value)

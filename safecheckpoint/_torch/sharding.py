@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether the memory of its weights may be freed as soon as its forward has returned."""
+    """Whether FSDP may free the module's weights as soon as its forward has returned."""
     return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
 
 
 def is_flat_parameter(tensor: Tensor) -> bool:
-    """FSDP's first generation gives each module views of one, anew for each pass."""
+    """Whether this may be an FSDP1 flat parameter. Any subclass of Parameter counts.
+
+    FSDP1 gives each module new views of a flat parameter in each pass.
+    """
     is_subclass = isinstance(tensor, nn.Parameter) and type(tensor) is not nn.Parameter
     return is_subclass or getattr(tensor, "_is_flat_param", False)
 
@@ -24,6 +27,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def is_sharding_hook(hook: object) -> bool:
-    """Such a hook on a tensor only learns that the backward has come, and reads no gradient."""
+    """Whether a tensor hook is FSDP's, which only detects the backward and reads no gradient."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")

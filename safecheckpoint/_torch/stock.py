@@ -73,7 +73,7 @@ def _pack_selective_cache(context: Any) -> Iterator[None]:
     for entry in tree_leaves(list(context.storage.values())):
         if not (isinstance(entry, stock_module._VersionWrapper) and isinstance(entry.val, Tensor)):
             continue
-        # A changed entry stays as it is, so that torch still reports the change.
+        # A tensor that was modified in place is not packed, so that torch still reports the change.
         if entry.version in (None, version_of(entry.val)):
             unpack, entry.val = save_through_hooks(entry.val), None
             entry.get_val = lambda _allow_mutation, unpack=unpack: unpack()
@@ -83,7 +83,8 @@ if hasattr(stock_module, "GraphExecGroup"):  # torch 2.10
     GraphExecGroup = stock_module.GraphExecGroup
     current_group: Callable[[], object] = _C._get_graph_exec_group
 else:
-    # Kept in torch's thread-local state, which the engine carries over to its device threads.
+    # The group is kept in torch's thread-local state, which the engine passes to its device
+    # threads.
     _GROUP_KEY = "safecheckpoint.GraphExecGroup"
 
     def current_group() -> object:

@@ -21,7 +21,7 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    """``isinstance(tensor, nn.Parameter)``, which runs Python code, for the usual types at once."""
+    """``isinstance(tensor, nn.Parameter)``, without its slow Python check for the usual types."""
     kind = type(tensor)
     return kind is not Tensor and (kind is nn.Parameter or isinstance(tensor, nn.Parameter))
 
@@ -95,7 +95,7 @@ def tensor_hook_tables(tensor: Tensor) -> tuple[dict[int, Any] | None, ...]:
 
 
 def revived(tensors: Iterable[Any]) -> list[Tensor]:
-    """Tensors that came from weak references, made safe to hold. Older releases need telling."""
+    """Make tensors from weak references safe to hold. Older releases need ``_fix_weakref``."""
     found = list(tensors)
     for tensor in found:
         if hasattr(tensor, "_fix_weakref"):

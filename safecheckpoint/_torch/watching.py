@@ -24,7 +24,8 @@ def direct_backwards_through(
     engine = _Variable._execution_engine
     wrapped = wrap(engine.run_backward)
 
-    # The class cannot be changed. Its instances have no state, and dynamo knows them by their type.
+    # The engine's C class cannot be patched, so an instance of a subclass replaces the engine. That
+    # is safe because instances have no state, and dynamo recognises them by their type.
     class Engine(_C._ImperativeEngine):
         def run_backward(self, tensors: object, *args: object, **kwargs: object) -> object:
             return wrapped(tensors, *args, **kwargs)
@@ -38,7 +39,11 @@ def direct_backwards_through(
 
 @contextmanager
 def deterministic_kernels(is_strict: bool) -> Iterator[None]:
-    """If it is not strict, an operator that has none may run. Empty tensors stay unfilled."""
+    """Ask torch for deterministic kernels inside the block.
+
+    Unless ``is_strict``, an operator with no deterministic kernel may still run. torch's filling of
+    ``torch.empty`` tensors stays off, unless it was already in effect.
+    """
     was_on = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     fills = _memory.fill_uninitialized_memory
@@ -53,7 +58,7 @@ def deterministic_kernels(is_strict: bool) -> Iterator[None]:
 
 
 def make_inductor_deterministic(undo: ExitStack) -> None:
-    """It would choose its reductions by timing them. ``INDUCTOR_CONFIG`` must be loaded."""
+    """Stop inductor from choosing reductions by timing. ``INDUCTOR_CONFIG`` must be imported."""
     config = sys.modules[INDUCTOR_CONFIG]
     if hasattr(config, "deterministic"):  # torch 2.6 has no such switch.
         undo.callback(setattr, config, "deterministic", config.deterministic)

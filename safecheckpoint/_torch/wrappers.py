@@ -15,7 +15,7 @@ T = TypeVar("T", bound=Tensor)
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_torch_function = torch._C.DisableTorchFunction
-# What ``__torch_function__`` is given, also if a library has replaced ``functional.linear``.
+# The function that ``__torch_function__`` receives, even if a library has replaced ``F.linear``.
 linear: Callable[..., Tensor] = torch._C._nn.linear
 
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
@@ -28,7 +28,7 @@ def make_wrapper(kind: type[T], layout: Tensor, device: torch.device, refusal: s
     """A ``kind`` on ``device``, with the shape, strides and dtype of ``layout``."""
     make: Callable[..., T] = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
     wrapper = make(kind, layout.shape, strides=layout.stride(), dtype=layout.dtype, device=device)
-    # An extension that asks for its address then gets an error, and not a null pointer.
+    # An extension that asks for the wrapper's data pointer then gets an error, not a null pointer.
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
     # Only a build for CUDA or ROCm can refuse a read-only address too.
     if refuse := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
@@ -40,8 +40,8 @@ def make_wrapper(kind: type[T], layout: Tensor, device: torch.device, refusal: s
 def set_apply(wrapper: Callable[..., object] | None) -> None:
     """Send each ``Function.apply`` to ``wrapper(apply, kind, *args)``, or with None stop that.
 
-    Programs keep bound methods, as in ``fused = Fused.apply``. Those go on to their base class, and
-    so to the wrapper, unless ``BOUND_APPLY_ESCAPES``.
+    Programs keep bound methods, as in ``fused = Fused.apply``. Such a method calls its base class's
+    ``apply``, and so still reaches the wrapper, unless ``BOUND_APPLY_ESCAPES``.
     """
     owner: Any = torch.autograd.Function if BOUND_APPLY_ESCAPES else _FUNCTION_BASE
 
@@ -58,7 +58,7 @@ def set_apply(wrapper: Callable[..., object] | None) -> None:
 
 
 def reshaped_as_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """For a tensor that nothing else uses. The result is no view, so it can be written freely."""
+    """Reshape a tensor that nothing else uses. The result is no view, so it can be written to."""
     result: Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
     return result
 
@@ -67,8 +67,9 @@ def reshaped_as_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 def before_set_data(real_of: Callable[[Tensor], Tensor | None]) -> object:
     """From now on ``tensor.data = wrapper`` takes the memory of ``real_of(wrapper)``, if any.
 
-    That statement would take the wrapper's null pointer. It passes no hook of a subclass, but first
-    calls this operator. The kernel is for a key that only such subclasses and modes have.
+    Otherwise the assignment would take the wrapper's null pointer. No hook of a subclass sees the
+    assignment, but it first calls ``_has_compatible_shallow_copy_type``, so that operator gets a
+    kernel. The kernel's dispatch key is set only for ``__torch_dispatch__`` subclasses and modes.
     """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -82,11 +83,11 @@ def before_set_data(real_of: Callable[[Tensor], Tensor | None]) -> object:
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(operator, kernel, "PythonTLSSnapshot")
-    return library  # The kernel lasts for as long as the cache holds this.
+    return library  # The kernel stays registered while functools.cache holds the library.
 
 
 def is_ddp_sink(kind: type) -> bool:
-    """DDP sends all outputs through this Function, which changes none of them."""
+    """Whether this is the Function through which DDP passes all outputs, changing none of them."""
     return kind is torch.nn.parallel.distributed._DDPSink
 
 
@@ -97,17 +98,17 @@ def leave_graph() -> None:
 
 
 def own_data(tensor: Tensor) -> Tensor:
-    """Of an ordinary tensor that ``as_subclass`` has given a wrapper's class."""
+    """The data of an ordinary tensor to which ``as_subclass`` has given a wrapper's class."""
     with torch._C._DisableTorchDispatch(), without_subclasses():  # type: ignore[attr-defined]
         return tensor.detach()
 
 
 def writes_an_argument(operator: Callable[..., object]) -> bool:
-    """For an operator as ``__torch_dispatch__`` is given it."""
+    """Whether an operator, as passed to ``__torch_dispatch__``, mutates an argument."""
     return operator._schema.is_mutable  # type: ignore[attr-defined]
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether it stands for several, under either of torch's two kinds of vmap."""
+    """Whether the tensor is batched by vmap, either functorch's or the legacy one."""
     functorch = torch._C._functorch
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)

@@ -20,13 +20,15 @@ from . import variables
 from .records import Sketch
 from .sketch import sketch_of
 
-_TORCHS = frozenset(vars(nn.Module()))  # the tables of parameters and hooks
+# The attributes that every module has, such as its tables of parameters and hooks.
+_TORCHS = frozenset(vars(nn.Module()))
 _MOST_ARRAY_BYTES = 2**20
 
 
 def attribute_sketches(module: nn.Module) -> Iterator[tuple[str, Sketch]]:
-    """Each by its name, and also those one level down, as in ``stats['seen']``."""
-    if is_a(module, fx.GraphModule):  # The compiler makes these, and other ones in each way.
+    """Sketch each attribute by name, and also its items one level down, as in ``stats['seen']``."""
+    # The compiler generates these modules, and they differ with the kind of checkpointing.
+    if is_a(module, fx.GraphModule):
         return
     for name, value in list(vars(module).items()):
         if name not in _TORCHS:
@@ -36,7 +38,7 @@ def attribute_sketches(module: nn.Module) -> Iterator[tuple[str, Sketch]]:
 
 
 def _sketch(value: object) -> Sketch | None:
-    if is_a(value, Tensor):  # One that is trained is compared as a parameter.
+    if is_a(value, Tensor):  # A trainable tensor is compared as a parameter instead.
         is_left_out = variables.is_trainable(value) or nn.parameter.is_lazy(value)
         return None if is_left_out else sketch_of(value)
     if is_a(value, (tuple, *CONTAINERS)):
@@ -44,7 +46,7 @@ def _sketch(value: object) -> Sketch | None:
     if is_a(value, (array.array, bytearray)) or type(value).__name__ == "ndarray":
         return _sketch_of_array(value)
     if is_a(value, numbers.Integral):
-        whole = int(value)  # A seed may have more digits than a float.
+        whole = int(value)  # A large integer, such as a seed, may not fit a float exactly.
         return Sketch("a number", (whole,)) if abs(whole) < 2**53 else Sketch(hex(whole))
     if is_a(value, numbers.Real):
         real = float(value)
@@ -61,5 +63,5 @@ def _sketch_of_array(value: object) -> Sketch | None:
             return None
         dtype = {"d": torch.float64, "f": torch.float32}.get(view.format)
         return sketch_of(torch.tensor(view.tolist(), dtype=dtype, device="cpu"))
-    except (ValueError, RuntimeError):  # Its items are no numbers that torch knows.
+    except (ValueError, RuntimeError):  # torch cannot convert the array's items.
         return None

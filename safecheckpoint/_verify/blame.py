@@ -17,7 +17,7 @@ _TORCHS = "torch's checkpoint"
 
 
 def owners_in(stock: Run, are_blamed: bool) -> str:
-    """The checkpoints that a run used, as the subject of a sentence in the singular."""
+    """Name the checkpoints that a run used, as the singular subject of a sentence."""
     rows = (stock.at_fault if are_blamed else []) or stock.rows
     engines = [row["engine"] for row in rows if row["engine"] != LEFT_ALONE]
     owners = list(dict.fromkeys(map(_checkpoint_of, engines))) or [_TORCHS]
@@ -34,7 +34,7 @@ def _checkpoint_of(engine: str) -> str:
 
 
 def suspects_of(run: Run) -> list[str]:
-    """The call sites that the audit blames, or those at which we had to step in, or else all."""
+    """The call sites that the audit blames, else those that were rewound or kept, else all."""
     rows = (
         run.at_fault
         or [row for row in run.rows if row["rewound"] or row["kept_because"]]

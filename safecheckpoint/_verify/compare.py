@@ -1,12 +1,14 @@
 """Find what differs between the plain run and another, beyond rounding and noise.
 
-Two harmless things make runs differ. A reentrant or compiled checkpoint adds gradients up in
-another order, and some kernels are not deterministic. The first is allowed for by the precision of
-the dtype. The second is measured for each tensor, as the difference between runs made in one way.
+Two harmless things make runs differ. *Rounding* differs because a reentrant or compiled checkpoint
+adds gradients up in another order. Its tolerance comes from the precision of the dtype. *Noise*
+comes from kernels that are not deterministic. It is measured for each tensor, as the difference
+between runs made in the same way.
 
-Either grows once it has gone through an update. Adam turns a gradient that is nothing but rounding
-error into a full-sized move of its parameter. So after the runs have drifted apart, parameters are
-no longer compared, and the rest only coarsely. Faults nearly always show before that.
+An optimizer step magnifies both rounding and noise. Adam turns a gradient that is nothing but
+rounding error into a full-sized move of its parameter. So after the runs have drifted apart,
+parameters are no longer compared, and the rest only coarsely. Faults nearly always show before
+that.
 """
 
 from __future__ import annotations
@@ -23,14 +25,16 @@ STEPS = "steps"  # the name of a difference in the number of steps
 _FLOAT32_EPS = 2.0**-23
 # Rounding may cost three tenths of a dtype's digits: 1e-5 in float32, and 3% in bfloat16.
 _DIGITS_KEPT = 0.7
-# A gradient that should be zero is all rounding error, which is set by the size of the others.
+# A gradient that should be zero holds only rounding error, which scales with the other gradients.
+# So a gradient's error is taken relative to at least this share of the largest gradient.
 _SHARE_OF_LARGEST_GRADIENT = 0.05
 # A few runs give only a few samples of the noise, so the margin is wide.
 _NOISE_MARGIN = 10
 # Kernels explain a relative difference up to this between two plain runs.
 _LARGEST_NOISE = 0.01
 _ALLOWED_AFTER_DRIFT = 0.1
-# Noise that would excuse a difference of this size, or has excused half of it, may hide a fault.
+# Noise may hide a fault if it widens the tolerance beyond this relative size, or if a difference of
+# more than half this size has been put down to it.
 _LARGEST_ALLOWANCE = 0.1
 # A gradient may be one ulp off in one element, and a sketch may overstate that.
 _ULPS = 1.5
@@ -65,7 +69,8 @@ def compare(
         truths, seens = moment[: len(plains)], moment[len(plains) :]
         truth, seen = truths[0], seens[0]
         all_gaps = [_gaps(truth, each) for each in seens]
-        # More than a kernel's noise among the others may be the fault itself, so it excuses none.
+        # Variation among the checkpointed runs counts as noise only below the limit. More than that
+        # may be the fault itself.
         noise, own_noise = _spread(truths), _spread(seens)
         noise |= {key: gap for key, gap in own_noise.items() if noise.get(key, limit) < gap < limit}
         loudest = {kind: _largest(truth, noise, kind) for kind in Kind}
@@ -77,9 +82,10 @@ def compare(
             if reading.kind is Kind.PARAMETER and (has_drifted or gradients_differ):
                 continue
             allowed = _NOISE_MARGIN * noise[key]
-            if has_drifted and reading.kind is Kind.ATTRIBUTE:  # A count may follow from a float.
+            # Even an integer attribute may drift, as a count of values over a threshold does.
+            if has_drifted and reading.kind is Kind.ATTRIBUTE:
                 allowed = max(allowed, _ALLOWED_AFTER_DRIFT)
-            if reading.sketch is not None and (eps := reading.sketch.eps):  # It is floating-point.
+            if reading.sketch is not None and (eps := reading.sketch.eps):  # a floating-point value
                 if has_drifted:
                     coarse = _NOISE_MARGIN * loudest[reading.kind], _ALLOWED_AFTER_DRIFT
                     allowed = max(allowed, *coarse)
@@ -110,7 +116,7 @@ def _noise_limit(plain: Recording) -> float:
 
 
 def _spread(alike: Sequence[Observation]) -> dict[str, float]:
-    """How far each reading of the first is from that of its farthest repeat."""
+    """For each reading, the largest distance between the first run and any of its repeats."""
     repeats = [_gaps(alike[0], repeat) for repeat in alike[1:]]
     return {
         key: max((gaps.get(key, 0.0) for gaps in repeats), default=0.0) for key in alike[0].readings
@@ -118,14 +124,17 @@ def _spread(alike: Sequence[Observation]) -> dict[str, float]:
 
 
 def _is_arbitrary(reading: Reading, noise: float, limit: float) -> bool:
-    """Whether it varies for a reason of its own, as an attribute that holds a time does."""
+    """Whether a reading varies regardless of checkpointing, as a timestamp in an attribute does."""
     if reading.kind is Kind.ATTRIBUTE and reading.sketch is not None:
         return noise > (limit if len(reading.sketch.values) > 1 else 0.0)
     return noise == math.inf
 
 
 def _follows_backward(kind: Kind, gradients_differ: bool) -> bool:
-    """A buffer comes from the forward. So do most attributes, but one may note a gradient."""
+    """Whether this kind of value can be affected by rounding in the backward.
+
+    Buffers are written in the forward. So are most attributes, but one may store a gradient.
+    """
     return gradients_differ if kind is Kind.ATTRIBUTE else kind is not Kind.BUFFER
 
 
@@ -143,8 +152,8 @@ def compare_repeat(process: str, plain: Recording, again: Recording) -> Comparis
                 if reading.kind is Kind.PARAMETER and reading.model and gaps.get(key, 0) > rounding
             ]:
                 return Comparison(weights)
-        # A stream that differs alone is drawn from by something that the training does not use.
-        # An attribute may hold a time.
+        # If only a random stream differs, then whatever draws from it does not affect the training.
+        # An attribute may hold a timestamp.
         ignored = {Kind.STREAM, Kind.ATTRIBUTE}
         if _largest(truth, gaps, Kind.GRADIENT):
             ignored.add(Kind.PARAMETER)
@@ -160,7 +169,7 @@ def compare_repeat(process: str, plain: Recording, again: Recording) -> Comparis
 
 
 def _gaps(truth: Observation, seen: Observation) -> dict[str, float]:
-    """The relative distance of each reading that both have. It is infinite if forms differ."""
+    """The relative distance of each reading in both observations, or infinity if forms differ."""
     gradients = [r.sketch for r in truth.readings.values() if r.kind is Kind.GRADIENT and r.sketch]
     floor = _SHARE_OF_LARGEST_GRADIENT * max(map(_size, gradients), default=0.0)
     return {

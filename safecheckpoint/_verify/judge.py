@@ -31,7 +31,7 @@ def _judge(subject: Subject) -> Verification:
     if plain.error is not None:
         return no_verdict.plain_failed(noun, Way.PLAIN, plain.error)
     ours = subject.run(Way.OURS)
-    # Our run decides this, because the plain run does not see the calls in compiled code.
+    # Look for checkpointed calls in our run, because the plain run misses those in compiled code.
     problem = no_verdict.nothing_to_compare(noun, subject.longer, ours)
     if ours.error is None and problem is not None:
         return problem
@@ -69,7 +69,7 @@ def _verdict(
     if ours.error is not None and stock.error is not None:
         summary = f"No verdict: the {subject.noun} fails with either checkpoint, and not without."
         return Verification(2, summary, error=ours.error)
-    # A CheckpointError where torch is silently wrong keeps the promise, and is no fault of ours.
+    # Raising a CheckpointError where torch is silently wrong is intended, so it is not our fault.
     refused = ours.error is not None and "CheckpointError" in ours.error and bool(by_stock)
     if by_ours or (ours.error is not None and not refused):
         return _our_fault(subject, ours, by_ours, stock.error is not None or bool(by_stock))

@@ -1,7 +1,8 @@
 """The verdict on ``--fit``: the program under it, against the program alone.
 
 Tiles round differently, and an optimizer magnifies that, so later steps can be compared only
-coarsely. A further run without tiles holds the blocks to the strict comparison in every step.
+coarsely. A further run without tiles lets the checkpointed blocks be compared strictly in every
+step.
 """
 
 from __future__ import annotations
@@ -83,7 +84,10 @@ def _verdict(subject: Subject, runs: dict[Way, list[Run]]) -> Verification:
 def _own_checkpoint_is_wrong(
     subject: Subject, runs: dict[Way, list[Run]], differences: list[Difference]
 ) -> Verification | None:
-    """``--fit`` turns the patch on, which cures what the program's own checkpoint gets wrong."""
+    """The verdict if the runs differ only because the program's own checkpoint is wrong.
+
+    ``--fit`` turns the patch on, which corrects that checkpoint and so changes the result.
+    """
     if all(row["engine"] == LEFT_ALONE for row in runs[Way.ALONE][0].rows):
         return None
     plain, (_, *ways) = subject.run(Way.PLAIN), runs

@@ -1,4 +1,4 @@
-"""Find everything that is compared in a program that knows nothing of us, and name it.
+"""Find everything that is compared in an unmodified program, and name it.
 
 Modules and optimizers are noted as they are made. A tensor is shown by its name in the largest
 module that holds it, but that name cannot match it with another run: a container that is made on
@@ -31,9 +31,10 @@ from .streams import global_streams, sketch_of_stream
 class _Known:
     """A module or an optimizer of the program."""
 
-    # It must not be kept alive: the program may be freeing it to make room.
+    # The reference is weak, because the program may drop the object to free memory.
     reference: weakref.ref[nn.Module | Optimizer]
-    # Its class and its number among those of that class, from when it is first seen with state.
+    # The class and a number within that class, as in "Linear 3". It is assigned when the object is
+    # first seen with state.
     key: str | None = None
 
 
@@ -55,7 +56,9 @@ class Observer:
 
     def read(self, results: dict[str, Tensor]) -> dict[str, Reading]:
         """Sketch the program's state as it is now, and also these ``results``, by name."""
-        if self._has_new:  # Garbage that only one run has collected would shift the keys.
+        # Keys are numbered in order, so a dead module that only one run has collected would shift
+        # them.
+        if self._has_new:
             self._has_new = False
             gc.collect()
         self._known = [known for known in self._known if known.reference() is not None]

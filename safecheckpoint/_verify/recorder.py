@@ -53,7 +53,9 @@ class Recorder:
         self._report = Report()
         self._backwards = 0  # since the last step
         self._stepped_in_backward = self._is_audited = False
-        self._in_backward: set[int] = set()  # the threads, since backward() passes both wrappers
+        # The threads that are in a backward. backward() passes through both wrappers that
+        # ``watching`` installs, and must count only once.
+        self._in_backward: set[int] = set()
 
     @contextmanager
     def watching(self, way: Way, is_strict: bool) -> Iterator[None]:
@@ -63,7 +65,8 @@ class Recorder:
             if is_strict:
                 ask = functools.partial(make_inductor_deterministic, undo)
                 when_imported(undo, INDUCTOR_CONFIG, ask)
-            if way is Way.TORCH:  # The audit tells which call is at fault, and so whose checkpoint.
+            # The audit finds the faulty call, and so the library whose checkpoint is to blame.
+            if way is Way.TORCH:
                 undo.enter_context(auditing())
                 self._is_audited = True
                 undo.callback(setattr, self, "_is_audited", False)
@@ -132,12 +135,17 @@ class Recorder:
 
     @never_compiled
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
-        # After an overflow GradScaler skips the step. A fused optimizer is told to skip it itself.
+        # After an overflow GradScaler skips the step. It still calls a fused optimizer, which skips
+        # the update itself if ``found_inf`` is set.
         if getattr(optimizer, "found_inf", None):
             return
-        if current_backward_id() != -1:  # Each parameter has an optimizer, which a hook steps.
+        # A step inside a backward comes from a gradient hook, with one optimizer for each
+        # parameter.
+        if current_backward_id() != -1:
             self._stepped_in_backward = True
-        elif self._backwards:  # Else this is a second optimizer, or a wrapper around the first.
+        elif self._backwards:
+            # With no backward since the last step, the call would come from a second optimizer or
+            # from a wrapper around the first, and would not be a new step.
             self._end_step({})
 
     def _end_step(self, results: dict[str, Tensor]) -> None:

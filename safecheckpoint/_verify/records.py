@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .._report import RowData
 
-# The same as in _report and _tiles, which import torch.
+# These strings are copied from _report and _tiles, because those modules import torch.
 LEFT_ALONE = "its own backward"
 TILED = ("a loss in tiles", "an MLP in tiles")
 
@@ -21,7 +21,7 @@ class Way(enum.Enum):
     PLAIN = "checkpointing off"
     TORCH = "torch's checkpoint"
     OURS = "safecheckpoint"
-    # Those of ``verify --fit``.
+    # The ways in which ``verify --fit`` runs the program.
     ALONE = "the program alone"
     FIT = "--fit"
     FIT_WITHOUT_TILES = "--fit without tiles"
@@ -48,7 +48,8 @@ class Sketch:
     values: Sequence[float] = ()
     # The spacing of the dtype's numbers around 1. It is 0 for values that are never rounded.
     eps: float = 0.0
-    # False if an element is infinite or NaN. Those are only counted, so they hide a difference.
+    # False if an element is infinite or NaN. Such elements are only counted, so they can hide a
+    # difference.
     is_finite: bool = True
     # The magnitude of the largest element, which sets what one rounding can cost.
     largest: float = 0.0
@@ -72,11 +73,11 @@ class Reading:
 class Observation:
     """Everything that is compared, at one moment."""
 
-    # When that was, to follow "after" in a message: "the first backward", "step 2".
+    # The moment, worded to follow "after" in a message: "the first backward", "step 2".
     moment: str
     # Whether an update may have carried earlier rounding into the parameters by now.
     is_step: bool
-    # By a key that means the same thing in every run.
+    # The readings, each under a key that identifies the same value in every run.
     readings: dict[str, Reading]
 
 
@@ -84,13 +85,13 @@ class Observation:
 class Recording:
     """What one process did in one run."""
 
-    # In the order in which they were made.
+    # The observations, oldest first.
     observations: list[Observation] = field(default_factory=list)
-    # Its checkpointed calls, as a report shows them.
+    # The process's checkpointed calls, as a report shows them.
     rows: list[RowData] = field(default_factory=list)
-    # Those of them in which the audit found a fault, if they were left to torch or a library.
+    # The rows in which the audit found a fault, if torch or a library ran those calls.
     at_fault: list[RowData] = field(default_factory=list)
-    # Whether it ran any backward.
+    # Whether the process ran any backward.
     ran_backward: bool = False
     # Whether a backward ran inside another, as it does under torch's use_reentrant=True.
     nested_backward: bool = False

@@ -59,7 +59,7 @@ class Rollback:
                 restore()
 
     def clear_gradients(self) -> None:
-        """A gradient from an earlier step would hide that a run gives none."""
+        """Clear ``.grad``, since an old gradient would hide that a run produces none."""
         for tensor in self._trainable:
             tensor.grad = None
 
@@ -69,8 +69,9 @@ class Rollback:
         if issubclass(kind, Tensor):
             return self._save_tensor(value)
         if issubclass(kind, nn.modules.lazy.LazyModuleMixin) and value.has_uninitialized_params():
-            return ()  # It changes its class in its first call, which cannot be undone.
-        if issubclass(kind, torch.jit.ScriptModule):  # Its tensors are not in its dict.
+            return ()  # A lazy module changes its class in its first call, which cannot be undone.
+        # A ScriptModule keeps its tensors outside its ``__dict__``.
+        if issubclass(kind, torch.jit.ScriptModule):
             return [*value.parameters(), *value.buffers()]
         if issubclass(kind, _OWNERS):
             return (vars(value),)
@@ -98,7 +99,7 @@ class _SavedTensor:
 
     # The live object.
     tensor: Tensor
-    # Its memory, which an assignment to ``.data`` replaces.
+    # The tensor's original memory, since the step may assign to ``.data``.
     data: Tensor
     # A copy of its values on the CPU, if they could be read.
     values: Tensor | None
@@ -109,8 +110,9 @@ class _SavedTensor:
 
     def restore(self) -> None:
         tensor = self.tensor
-        if not tensor.is_leaf:  # The step has tied it to its graph, as ``total += loss`` does.
-            with suppress(RuntimeError):  # A view cannot be untied.
+        # The step may have attached the tensor to a graph, as ``total += loss`` does.
+        if not tensor.is_leaf:
+            with suppress(RuntimeError):  # A view cannot be detached in place.
                 tensor.detach_()
         if self.values is not None and (dense := readable(tensor)) is not None:
             if dense is tensor and _place(tensor) != _place(self.data):

@@ -1,8 +1,8 @@
 """Make runs until their differences are confirmed, and compare them process by process.
 
-If the others match the true run bit for bit, that settles it. Otherwise the true run is repeated
-before anyone is blamed: the program itself may not give the same result twice. Two runs can also
-agree by chance, so a run that still differs is repeated as well.
+If the other runs match the reference run bit for bit, nothing is repeated. Otherwise the reference
+run is repeated before a checkpoint is blamed: the program itself may not give the same result
+twice. Two runs can also agree by chance, so a run that still differs is repeated as well.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from .records import Kind, Recording, Run, Way
 from .verification import Verification
 
 _REFUSED_KERNEL = re.compile(r"deterministic", re.IGNORECASE)  # in the error that ended a run
-# A relative difference below this could be a kernel's, so it must show in more runs.
+# A relative difference below this could be a kernel's noise, so it must show in more runs.
 _SLIGHT = 0.05
 _RUNS_FOR_SLIGHT = 4
 
@@ -26,13 +26,13 @@ _RUNS_FOR_SLIGHT = 4
 class Subject:
     """What is being verified."""
 
-    # Runs it once from the same state, in the given way, with or without ``is_strict``.
+    # Runs the program or step once from the same state. It takes the way and ``is_strict``.
     start: Callable[[Way, bool], Run]
     # How messages refer to it: "program" or "step".
     noun: str
-    # How its user switches to safecheckpoint, to follow "What to do:".
+    # How the user switches to safecheckpoint, worded to follow "What to do:".
     cure: str
-    # How its user verifies more steps, in the same form.
+    # How the user verifies more steps, also worded to follow "What to do:".
     longer: str
     # Whether an operator that has no deterministic kernel raises.
     is_strict: bool = True
@@ -51,7 +51,10 @@ class _KernelRefused(Exception):
 def strictly_if_possible(
     decide: Callable[[Subject], Verification], subject: Subject
 ) -> Verification:
-    """Only a strict request makes attention's backward deterministic on CUDA."""
+    """Call ``decide`` with strict determinism, and again without it if an operator refuses.
+
+    Strict comes first, because ``warn_only`` leaves attention's backward nondeterministic on CUDA.
+    """
     try:
         return decide(subject)
     except _KernelRefused:
@@ -63,7 +66,7 @@ def strictly_if_possible(
 def repeat(subject: Subject, runs: dict[Way, list[Run]]) -> Verification | None:
     """Add to ``runs`` until each difference is confirmed or gone, or there is no verdict.
 
-    The first way in ``runs`` is the truth.
+    The first way in ``runs`` is the reference with which the others are compared.
     """
     truth, *ways = runs
     plains = runs[truth]
@@ -134,7 +137,7 @@ def _merged(parts: list[Comparison]) -> Comparison:
 
 
 def notes_on_noise(plains: list[Run], tolerated: float, why: str) -> list[str]:
-    """``why`` says how rounding can come to differ."""
+    """Notes on what the comparison tolerated or left out. ``why`` says why rounding may differ."""
     notes, (plain, *repeats) = [], plains
     if noise := max((_compare_repeat(plain, again).tolerated for again in repeats), default=0.0):
         notes.append(

@@ -23,7 +23,7 @@ _CHUNK = 2**18  # elements that are widened to float64 at a time
 
 
 def sketch_of(tensor: Tensor) -> Sketch | None:
-    """None if the tensor has no values that can be read. Of a sharded one, this rank's part."""
+    """Sketch a tensor, or this rank's shard of it. None if its values cannot be read."""
     dense = readable(tensor.to_dense() if tensor.is_sparse else tensor)
     if dense is None:
         return None
@@ -38,7 +38,8 @@ def sketch_of(tensor: Tensor) -> Sketch | None:
         chunk = flat[start : start + _CHUNK]
         # Not every accelerator has float64.
         chunk = (chunk if chunk.is_cuda else chunk.cpu()).double()
-        if not chunk.sum().isfinite():  # One such element would hide all others in its sum.
+        # An infinity or a NaN would hide all the other elements in its sum.
+        if not chunk.sum().isfinite():
             not_finite += int((~chunk.isfinite()).sum())
             chunk = chunk.nan_to_num(0.0, 0.0, 0.0)
         largest = max(largest, float(chunk.abs().max()))
@@ -62,7 +63,7 @@ def _project(chunk: Tensor, index: int) -> Tensor:
 
 @functools.cache
 def _weights() -> Tensor:
-    """Their sizes vary a little, or two elements could swap places unnoticed."""
+    """Weights near 1 or -1. Their sizes vary a little, or two elements could swap unnoticed."""
     generator = torch.Generator().manual_seed(0)
     spread = torch.rand(_CHUNK, generator=generator, dtype=torch.float64, device="cpu") - 0.5
     return torch.ones_like(spread).copysign(spread) * (0.9 + 0.4 * spread.abs())

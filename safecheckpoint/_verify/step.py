@@ -62,9 +62,11 @@ def _run(
     recorder, error = Recorder(Observer(owners)), None
     try:
         rollback.clear_gradients()
-        torch.compiler.reset()  # Compiled code has the way in which it was traced built in.
+        # Compiled code keeps the kind of checkpointing with which it was traced.
+        torch.compiler.reset()
         with warnings.catch_warnings(), recorder.watching(way, is_strict):
-            warnings.simplefilter("default")  # A test's filter would make a warning a failure.
+            # A test's ``error`` filter would turn a warning into a failed run.
+            warnings.simplefilter("default")
             try:
                 results: list[Tensor] = tensors_in(step())
             except Exception:
@@ -101,7 +103,7 @@ def _namespace(step: object) -> dict[str, object]:
 
 
 def _nonlocals(function: FunctionType) -> dict[str, object]:
-    """What the function closes over, and what the functions among those do in turn."""
+    """The values in the function's closure, and in the closures of the functions found there."""
     found: dict[str, object] = {}
     pending = [function]
     while pending:

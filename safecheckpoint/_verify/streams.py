@@ -14,7 +14,7 @@ from .records import Sketch
 
 
 def global_streams() -> dict[str, Stream]:
-    """By the name that a verdict gives them."""
+    """The global random streams, by the names that a verdict uses for them."""
     streams = {"torch": CPU_STREAM, **{stream.name: stream for stream in GLOBAL_STREAMS}}
     device = accelerator_module()
     # Reading the state of a device that the program has not used would start that device up.

@@ -19,17 +19,17 @@ from .._base.parts import CONTAINERS, parts
 from .._state.streams import stream_of
 
 _DEPTH = 2  # as in trainer.weights[0]
-_MAX_ITEMS = 256  # that are looked at in one container, which could be a whole data set
-_MAX_ELEMENTS = 2**20  # of a tensor that is taken for state; a larger one is more likely data
-# The order of a set may differ between runs, so its items have no names. A hook's handle has a
-# number that counts all the hooks of the process, ours among them.
+_MAX_ITEMS = 256  # The most items to look at in one container, which could be a whole data set.
+_MAX_ELEMENTS = 2**20  # A tensor with more elements than this is more likely data than state.
+# The search does not look inside these types. A set's order may differ between runs, so its items
+# have no stable names. A hook handle's id counts all the hooks of the process, including ours.
 _NOT_OPENED = (Tensor, nn.Module, type, ModuleType, FunctionType, set, RemovableHandle)
 
 _Test = Callable[[object], bool]
 
 
 def on_stack() -> Iterator[tuple[str, object]]:
-    """What ``find`` finds in the running functions, innermost first, outside torch and us."""
+    """Apply ``find`` to each running frame, innermost first, except torch's and our own."""
     frame: FrameType | None = sys._getframe()
     seen_globals = set()
     while frame is not None:
@@ -53,7 +53,7 @@ def state_in(namespace: Mapping[str, object]) -> list[object]:
 
 def is_trainable(value: object) -> bool:
     """Whether this is a tensor whose ``.grad`` a backward fills."""
-    # Not isinstance, which would run the code of any proxy object that it meets.
+    # This avoids isinstance, which reads ``__class__`` and so would run a proxy object's code.
     tensor: Tensor = value  # type: ignore[assignment]
     return issubclass(type(value), Tensor) and tensor.requires_grad and tensor.is_leaf
 
@@ -81,7 +81,7 @@ def _search(name: str, value: object, depth: int, is_wanted: _Test) -> Iterator[
 
 
 def named_parts(value: object) -> list[tuple[str, object]]:
-    """The first parts of a value, each with what follows the value's name in Python."""
+    """The value's first items or attributes, each with its suffix, such as ``[0]`` or ``.bias``."""
     if is_a(value, _NOT_OPENED):
         return []
     suffix = "[{!r}]" if is_a(value, (tuple, *CONTAINERS)) else ".{}"

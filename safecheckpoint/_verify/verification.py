@@ -30,7 +30,7 @@ class Difference:
     missing: bool
     # The norm of the difference over the norm of the right value, where both are numbers.
     relative: float | None
-    # All that in a sentence.
+    # The difference, described in a sentence.
     text: str
 
 
@@ -106,5 +106,5 @@ def _listed(differences: list[Difference]) -> Iterator[str]:
 
 
 def _printable(line: str) -> str:
-    """The program's names and output must not move the terminal's cursor."""
+    """Escape control characters, so that the program's text cannot move the terminal's cursor."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

@@ -1,9 +1,9 @@
 """Runs at the start of every Python process under the ``safecheckpoint`` command.
 
 Python imports a module of this name by itself, and the command puts this folder on ``PYTHONPATH``.
-It only waits for torch to be imported, so a process that never does so pays nothing, and a script
-can still set environment variables first. It may be loaded by any Python, however old, and so
-imports nothing of ours until then.
+The module only waits for torch to be imported, so a process that never imports torch pays nothing,
+and a script can still set environment variables first. Any Python may load this file, however old,
+so it imports nothing of ours until torch is imported.
 """
 
 from __future__ import annotations
@@ -24,9 +24,12 @@ _IS_MAIN = bool(os.environ.pop("SAFECHECKPOINT_MAIN", ""))
 
 
 class _PatchAfterImport:
-    """Patches when torch has been imported, or safecheckpoint, if that came first."""
+    """An import hook that activates the patch once torch is imported.
 
-    importing = 0  # how many of those imports are in progress, one inside the other
+    If safecheckpoint is what imports torch, the hook waits for that outer import to finish.
+    """
+
+    importing = 0  # how many imports of torch or safecheckpoint are in progress, nested
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -36,7 +39,8 @@ class _PatchAfterImport:
         others = [f for f in sys.meta_path if type(f) is not type(self) and hasattr(f, "find_spec")]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if name == "safecheckpoint" and (spec is None or spec.loader is None):
-            # Run from a checkout, or a child with other packages: use the copy that launched it.
+            # The package is not installed for this Python, as in a checkout or in a child with
+            # another environment. Use the copy that launched the program.
             from importlib.machinery import PathFinder
 
             spec = PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
@@ -76,7 +80,7 @@ def _activate() -> None:
     except Exception as error:
         if _IS_MAIN:
             raise
-        # A child may be some tool with a torch of its own. It must run, but not in silence.
+        # A child may be an unrelated tool with its own torch, so warn and let it run.
         sys.stderr.write(f"safecheckpoint: process {os.getpid()} is NOT patched: {error}\n")
 
 

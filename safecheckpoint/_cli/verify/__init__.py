@@ -86,7 +86,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _judge(words: list[str], steps: int, fits: bool, warnings: list[str]) -> Verification:
     """The warnings about files are also printed at once, since there may be no verdict."""
-    # These import fcntl, which Windows does not have.
+    # These modules are imported late because they need fcntl, which Windows does not have.
     from .launch import Launcher
     from .workspace import Workspace
 

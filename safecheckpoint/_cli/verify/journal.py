@@ -36,7 +36,8 @@ class Entry(NamedTuple):
     identity: str = ""
     # Where its copy is, within the journal's folder. A folder has none.
     copy: str = ""
-    # Whether the file has other names. Else a later file with its identity has only its inode.
+    # Whether the file has other hard links. If it has none, a later file with the same identity has
+    # merely reused the inode.
     is_shared: bool = False
 
 
@@ -57,7 +58,8 @@ class Journal:
             log.seek(start)
             lines = log.read().rpartition(b"\n")[0]
         for line in filter(None, lines.splitlines()):
-            with suppress(ValueError):  # A full disk has cut it short, and the call was refused.
+            # A full disk can cut a line short. The program's call then failed, and changed nothing.
+            with suppress(ValueError):
                 entry = Entry(*json.loads(line))
                 self._by_path.setdefault(entry.path, entry)
                 if entry.is_shared:
@@ -66,7 +68,7 @@ class Journal:
         return self._by_path
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """The hook. What it raises, as on a full disk, stops the program's call."""
+        """The audit hook. An exception from it, as on a full disk, aborts the program's call."""
         if (event == "open" and args[2] & _WRITES) or event == "os.truncate":
             if not isinstance(args[0], int):  # A descriptor was seen when it was opened.
                 self._keep(os.path.realpath(os.fsdecode(args[0])))
@@ -100,7 +102,8 @@ class Journal:
     def _keep(self, path: str) -> None:
         if is_left_alone(path, [self.folder, *self._left_alone]):
             return
-        if path in self.entries():  # After the run there is no log, so a survivor cannot write.
+        # After the run the log is gone, so this raises and a surviving process cannot write.
+        if path in self.entries():
             return
         try:
             entry = self._describe(path)
@@ -109,7 +112,7 @@ class Journal:
                 return
             raise
         if entry is not None:
-            # The buffer makes it one write, which those of other processes cannot split.
+            # The large buffer makes the line a single write, which other processes cannot split.
             with open(self._log, "ab", buffering=2**16) as log:
                 log.write(f"\n{json.dumps(entry)}\n".encode())
 
@@ -122,12 +125,12 @@ class Journal:
         mode, identity = status.st_mode, identity_of(status)
         parent = self._by_path.get(os.path.dirname(path))
         if parent and not parent.mode and status.st_mtime >= self._started:
-            return Entry(path)  # A native library has made it, in a folder that this run made.
+            return Entry(path)  # A native library made the file, in a folder that this run made.
         if stat.S_ISDIR(mode):
             return Entry(path, mode)
         if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
             return None
-        # The file may have been written already, under another of its names.
+        # The file may have been written already, through another hard link.
         twin = self._by_identity.get(identity)
         source = os.path.join(self.folder, twin.copy) if twin else path
         copy = os.path.join(os.urandom(6).hex(), os.path.basename(path))

@@ -2,8 +2,9 @@
 
 A launcher such as torchrun puts its workers in process groups of their own, so killing the group
 that we started is not enough. The start-up module has each Python process lock a file named after
-its group. A lock that is still held shows that the group is alive, and that its number is still its
-own. The groups get SIGKILL, because many training programs answer SIGTERM by saving a checkpoint.
+its group. A lock that is still held shows that the group is alive, and that its id has not been
+reused. The groups get SIGKILL, because many training programs answer SIGTERM by saving a
+checkpoint.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Launcher:
         try:
             with (
                 _interruptions() as received,
-                # It holds data loaders' sockets, whose paths may not be long.
+                # The folder holds data loaders' Unix sockets, so its path must be short.
                 tempfile.TemporaryDirectory() as path,
             ):
                 folder = Folder(path)
@@ -94,7 +95,7 @@ class Launcher:
             if status is not None:
                 return status
             time.sleep(_POLL_SECONDS)
-        # The terminal does not reach the program's session. Give it the chance to clean up.
+        # The program has its own session, so it misses Ctrl-C. Pass that on, so it can clean up.
         _signal_group(process.pid, signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             process.wait(_WAIT_AFTER_CTRL_C_SECONDS)
@@ -103,12 +104,13 @@ class Launcher:
 
 @contextmanager
 def _interruptions() -> Iterator[list[int]]:
-    """Put Ctrl-C and its like off until the block has cleaned up, and let the block see them."""
+    """Defer SIGINT, SIGTERM and SIGHUP until the block ends. Yields the signals received so far."""
     received: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))
         for number in _STOP_SIGNALS
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # as by nohup
+        # Under nohup SIGHUP is ignored, and must stay ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     }
     try:
         yield received
@@ -122,7 +124,8 @@ def _interruptions() -> Iterator[list[int]]:
 def _kill_all(process: subprocess.Popen[bytes], folder: Folder) -> None:
     _signal_group(process.pid, signal.SIGKILL)
     process.wait()
-    (folder.path / "task.json").unlink()  # A process that starts only now sees this, and exits.
+    # A process that starts late finds task.json missing, and exits.
+    (folder.path / "task.json").unlink()
     deadline = time.monotonic() + _WAIT_FOR_DEATH_SECONDS
     # Waiting matters: the next run needs the memory and the ports that these processes hold.
     while (
@@ -134,7 +137,7 @@ def _kill_all(process: subprocess.Popen[bytes], folder: Folder) -> None:
 
 
 def _signal_group(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for zombies.
+    with suppress(ProcessLookupError, PermissionError):  # macOS raises PermissionError for zombies.
         os.killpg(group, number)
 
 

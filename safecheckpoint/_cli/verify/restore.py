@@ -1,4 +1,4 @@
-"""Make the paths in a journal what they were. Nothing that is not in it is ever removed."""
+"""Restore the paths that a journal lists. A path that it does not list is never removed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Originals = Mapping[str, tuple[str, os.stat_result]]
 
 
 def restore(journal: Journal, uncopied: Originals) -> dict[Entry, OSError]:
-    """Returns what could not be put back.
+    """Restore each path in the journal, and return the entries that could not be put back.
 
     Args:
         uncopied: the user's files that have no copy. A tool such as ``mv`` may have moved one to a
@@ -26,7 +26,7 @@ def restore(journal: Journal, uncopied: Originals) -> dict[Entry, OSError]:
     """
     entries = sorted(journal.entries().values())  # A folder comes before what is in it.
     for entry in reversed(entries):
-        with suppress(OSError):  # If it stands in an original's way, that is reported below.
+        with suppress(OSError):  # A leftover that blocks an original is reported by the loop below.
             _clear(entry, uncopied)
     failures = {}
     for entry in entries:
@@ -49,13 +49,18 @@ def _clear(entry: Entry, uncopied: Originals) -> None:
         return
     elif not _may_be_the_users(status, uncopied):
         os.unlink(entry.path)
-    elif entry.mode:  # It makes room for the original. The last look for changes will name it.
+    elif entry.mode:
+        # Move the file aside to make room for the original. ``Workspace.changes`` reports it later.
         folder, name = os.path.split(entry.path)
         os.rename(entry.path, os.path.join(tempfile.mkdtemp(prefix="set-aside-", dir=folder), name))
 
 
 def _may_be_the_users(status: os.stat_result, uncopied: Originals) -> bool:
-    """A new file can get the inode of one that native code has replaced, as a profiler's trace."""
+    """Whether the file may be one of the user's, moved here by a tool such as ``mv``.
+
+    A matching inode is not enough. When native code replaces a file, such as a profiler's trace, a
+    new file can reuse the old inode.
+    """
     if (original := uncopied.get(identity_of(status))) is None:
         return False
     path, before = original
@@ -63,7 +68,7 @@ def _may_be_the_users(status: os.stat_result, uncopied: Originals) -> bool:
 
 
 def stamp_of(status: os.stat_result | None) -> tuple[int, int] | None:
-    """What a move keeps, and a write changes."""
+    """The size and the modification time, which a move keeps and a write changes."""
     return None if status is None else (status.st_size, status.st_mtime_ns)
 
 
@@ -85,7 +90,7 @@ def _put_back(entry: Entry, copy: str) -> None:
 
 
 def _rewrite(path: str, copy: str) -> None:
-    """Writing into the file keeps its owner, and mends its other names too."""
+    """Restore the contents in place, which keeps the file's owner and restores its hard links."""
     filecmp.clear_cache()
     if not filecmp.cmp(copy, path, shallow=False):
         if not os.access(path, os.W_OK):
@@ -104,7 +109,7 @@ def _is_same_file(entry: Entry) -> bool:
 
 
 def _require_same_place(path: str) -> None:
-    """If a link has replaced one of its folders, the path now leads to some other file."""
+    """Raise if a symlink has replaced a parent folder, as the path then leads to another file."""
     folder = os.path.dirname(path)
     if os.path.realpath(folder) != folder:
         raise NotADirectoryError(errno.ENOTDIR, "A link has replaced its folder")

@@ -38,7 +38,7 @@ _WAIT_FOR_TWIN_SECONDS = 5
 _WAIT_FOR_EXIT_HANDLERS_SECONDS = 5
 _WAIT_TO_BE_KILLED_SECONDS = 120
 
-# It is never closed: the watch lasts as long as the process.
+# This stack is never closed, because the recording lasts as long as the process.
 _watching = ExitStack()
 
 
@@ -76,7 +76,10 @@ def _announcing(write: Callable[..., object]) -> Callable[..., object]:
 
 
 def _seed(seed: int) -> None:
-    """Ranks get different seeds, as they would by chance. The program's own seeds come later."""
+    """Seed the global streams. A seed that the program sets later overrides this one.
+
+    Each rank is given a different seed, as it would have in an unseeded run.
+    """
     torch.manual_seed(seed)
     random.seed(seed)
     # Python gives each forked child a new seed from the system.
@@ -110,10 +113,15 @@ class _Watcher:
         return self._names[os.getpid()]
 
     def _look_for_twin(self, wanted: str) -> None:
-        """Processes are numbered as they arrive. If they run at once, that order is chance."""
+        """Record whether another live process has asked for the same name.
+
+        Such processes are numbered as they arrive. If they run at once, that order is random, so
+        they cannot be matched between runs.
+        """
         lock = os.open(self._folder.path / f"{wanted}.held", os.O_CREAT | os.O_RDWR)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It is held until this process ends.
+            # The lock is held until this process ends.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.recorder.recording.has_twin = True
 
@@ -139,10 +147,11 @@ class _Watcher:
             os._exit(0)
 
     def _wait_for_others(self) -> None:
-        """Other ranks may be slower, and may still need this one's end of a connection."""
+        """Wait for slower ranks, which may still need their connections to this process."""
         world = dist.get_world_size() if _is_distributed() else 1
         expected, seconds = int(os.environ.get("LOCAL_WORLD_SIZE", world)), _WAIT_FOR_RANKS_SECONDS
-        # A worker with no rank may have a slower twin, which must get the time to show itself.
+        # A worker with no rank may be one of several that train at once. Give a slower one the time
+        # to start, so that ``_look_for_twin`` detects it.
         if multiprocessing.parent_process() is not None and not self._name().startswith("rank"):
             expected, seconds = 2, _WAIT_FOR_TWIN_SECONDS
         deadline = time.monotonic() + seconds

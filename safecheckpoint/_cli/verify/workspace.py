@@ -43,8 +43,8 @@ class Workspace:
 
     @contextmanager
     def protected(self, folder: Folder) -> Iterator[None]:
-        """Undo what the block's processes do to files. They must all have ended by its end."""
-        # What a native library has left in an earlier run is not the user's.
+        """Undo what the block's processes do to files. All must have exited when the block ends."""
+        # Files that a native library created in an earlier run do not count as the user's.
         originals = set(map(identity_of, self._before.values()))
         at_start = {
             identity: (path, status)
@@ -59,7 +59,8 @@ class Workspace:
         journal = Journal(str(place), left_alone)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            # Each would take the other's changes for originals, and put those back.
+            # Two verify commands in one folder would each take the other's changes for originals,
+            # and restore them.
             if any(other.name != place.name for other in self._journals(are_in_use=True)):
                 raise ProgramError("another verify is running in this folder. Wait for it to end")
             yield
@@ -73,9 +74,9 @@ class Workspace:
             shutil.rmtree(place)
 
     def leftovers(self) -> Iterator[str]:
-        """Where the originals of a killed ``verify`` are.
+        """Warnings that say where a killed ``verify`` left its copies of the user's files.
 
-        They are not put back, because real training may have written those files since.
+        The copies are not put back, because real training may have written those files since.
         """
         for place in self._journals(are_in_use=False):
             entries = Journal(str(place), []).entries().values()
@@ -93,7 +94,7 @@ class Workspace:
             yield "\n".join([heading, *lines])
 
     def changes(self) -> Iterator[str]:
-        """What is not as it was, although every run has been undone."""
+        """Warnings about files that still differ after every run has been undone."""
         now = self._listing()
         if max(len(self._before), len(now)) >= _MOST_LISTED:
             yield f"only {_MOST_LISTED:,} files of the working folder were checked for changes."
@@ -133,7 +134,8 @@ class Workspace:
 
 
 def is_locked(path: Path) -> bool:
-    with open(path, "r+b") as file:  # NFS gives this lock only to a writer.
+    # NFS grants an exclusive lock only on a file that is open for writing.
+    with open(path, "r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -142,7 +144,7 @@ def is_locked(path: Path) -> bool:
 
 
 def _caches(root: str) -> list[str]:
-    """A folder that holds the working folder is no cache, whatever a variable says."""
+    """The cache folders to leave alone, except any that contains the working folder."""
     paths = (os.path.expanduser(os.path.expandvars(each)) for each in _CACHES)
     folders = (os.path.realpath(path) for path in paths if "$" not in path)
     return [folder for folder in folders if not is_within(root, folder)]

@@ -1,8 +1,9 @@
 """The generator behind torch's checkpoint, which composable checkpoint and some libraries drive.
 
-They step it once before the function runs and once after, so ours opens a region at the first step
-and closes it at the second. The generator is never shown the output, which the check needs. If the
-function is a module, a forward hook of our own listens for the output, in both passes.
+The caller advances the generator once before the function runs and once after, so ours opens a
+region at the first step and closes it at the second. The generator is never shown the output, which
+the check needs. If the function is a module, a forward hook of our own listens for the output, in
+both passes.
 """
 
 from __future__ import annotations
@@ -45,12 +46,14 @@ def _generator_entry(
 ) -> Iterator[None]:
     if torch.compiler.is_dynamo_compiling():
         return original(*args, **kwargs)
-    # By name, because the positions differ between releases.
+    # The arguments are read by name, because their positions differ between releases.
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     function, inputs, keywords = given.pop("fn"), given.pop("args", ()), given.pop("kwargs", {})
     engine = engine_for(use_reentrant=False)
     if engine is Engine.ORIGINAL or is_tracing():
-        if inspect.isgeneratorfunction(original):  # Else it only calls the one that is.
+        # An ``original`` that is no generator only calls the real one, which is redirected too and
+        # notes the call.
+        if inspect.isgeneratorfunction(original):
             note_torch(function)
             if routing.is_auditing and not is_tracing():
                 expect(function, inputs, keywords)

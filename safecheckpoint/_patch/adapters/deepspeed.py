@@ -89,7 +89,10 @@ def _stays_with_library(is_reentrant: bool) -> bool:
 
 
 def _safe_to_empty(args: Sequence[object], is_reentrant: bool) -> Sequence[object]:
-    """Partitioning and offloading empty every floating-point argument, even a weight."""
+    """Give DeepSpeed aliases, since partitioning and offloading empty its float arguments.
+
+    It would otherwise empty the caller's own tensors, even a weight.
+    """
     if engine_for(is_reentrant) is Engine.ORIGINAL:
         return args
     is_emptied = sys.modules[TARGET].is_activation_to_checkpoint
@@ -108,7 +111,10 @@ def _run(function: _Function, args: Sequence[object], kwargs: dict[str, object])
 
 
 class _TrackerAt(ExitStack):
-    """It is entered again for each backward under ``retain_graph``."""
+    """Sets DeepSpeed's random tracker to the forward's states during a recompute.
+
+    The same object is entered again for each backward under ``retain_graph``.
+    """
 
     def __init__(self, states: dict[str, Tensor]) -> None:
         super().__init__()
@@ -126,7 +132,10 @@ def _listed(output: object) -> list[object]:
 
 
 def _as_from_a_function(outputs: list[object], args: Sequence[object]) -> list[object]:
-    """Every float output of a Function needs a gradient, and callers pass them all to backward."""
+    """Make every float output need a gradient, as a Function's outputs do.
+
+    DeepSpeed's callers rely on that, and pass all such outputs to ``backward``.
+    """
     if not any(isinstance(t, Tensor) and t.requires_grad for t in (*args, *outputs)):
         return outputs
     return [

@@ -32,7 +32,7 @@ from ..functions import cover, with_a_gradient
 TARGET = "fairscale.nn.checkpoint.checkpoint_activations"
 _HOOKS = "fairscale.nn.checkpoint.checkpoint_utils"
 _FORWARD = "_checkpointed_forward"
-# The list in which its SyncBatchNorm leaves the forward's statistics for the recompute.
+# The list in which fairscale's SyncBatchNorm leaves the forward's statistics for the recompute.
 _STASH = "saved_for_2nd_fwd"
 _exempted = weakref.WeakSet[nn.Module]()
 _uneven = weakref.WeakSet[nn.Module]()  # the modules whose two passes have been seen to differ
@@ -51,9 +51,11 @@ def surprises() -> Iterator[str]:
 def install(undo: ExitStack) -> None:
     library = sys.modules[TARGET]
     redirect(undo, getattr(library, _FORWARD), _forward_entry)
-    cover(library.CheckpointFunction)  # It takes the callable second.
-    # Its hooks put off BatchNorm's update until the recompute, which counts a retained graph twice
-    # and reverses the order of two calls. They ask torch nothing but whether gradients are on.
+    # This Function takes the callable as its second argument, so it needs an explicit ``cover``.
+    cover(library.CheckpointFunction)
+    # fairscale's hooks delay BatchNorm's update until the recompute, which counts a retained graph
+    # twice and reverses the order of two calls. The hooks use only ``torch.is_grad_enabled``, so
+    # replacing ``torch`` in their module moves the update back to the forward.
     assign(undo, sys.modules[_HOOKS], "torch", SimpleNamespace(is_grad_enabled=_updates_statistics))
 
 
@@ -105,7 +107,7 @@ def _forward_entry(
 
 
 def _has_uneven_passes(module: nn.Module) -> bool:
-    # That attribute is how fairscale marks a layer that deals with the two passes itself.
+    # fairscale sets ``disable_patch_batchnorm`` on a layer that handles the two passes itself.
     layers = module.modules()
     return module in _uneven or any(hasattr(each, "disable_patch_batchnorm") for each in layers)
 
@@ -131,7 +133,8 @@ class _Passes:
     @contextmanager
     def forward(self) -> Iterator[None]:
         with sys.modules[TARGET].enable_checkpointing(), ExitStack() as stack:
-            if hooks := current_hooks():  # These are the region's, if torch can tell.
+            # These hooks are the region's. torch before 2.8 gives None.
+            if hooks := current_hooks():
                 unpack = functools.partial(self._unpack, hooks[1])
                 stack.enter_context(saved_tensors_hooks(hooks[0], unpack))
             yield

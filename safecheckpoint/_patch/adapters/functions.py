@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from .. import functions
 
 TARGET = "torch.autograd"
-# Their layers keep state from one pass for the other, which rewinding would undo.
+# The layers of these packages keep state from one pass for the other, which rewinding would undo.
 _LEFT_ALONE = {
     "megatron": "Megatron manages both passes itself",
     "transformer_engine": "Transformer Engine manages both passes itself",
@@ -17,7 +17,7 @@ _OWNERS = {"deepspeed": "DeepSpeed", "fairscale": "fairscale"}
 
 
 def surprises() -> Iterator[str]:
-    """There are none but the one that the adapter of ``torch.autograd`` looks for."""
+    """Report nothing: the ``autograd`` adapter already checks the one name that is needed here."""
     return iter(())
 
 

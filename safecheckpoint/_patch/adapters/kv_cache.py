@@ -75,7 +75,7 @@ class ModelCall:
                     each.layers = _Unfilled()
 
     def filled(self) -> list[Tensor]:
-        """What is in the caches that its blocks were given."""
+        """The tensors in the caches that this call's blocks were given."""
         layers = [
             layer
             for cache in self.given.values()

@@ -1,6 +1,6 @@
-"""What other libraries put on every module's inputs and outputs, and what each thing does.
+"""Recognise the hooks and Functions that other libraries put on modules' inputs and outputs.
 
-A deferred tensor would have to be made real for a hook or a Function that it does not know.
+A deferred tensor has to be computed in full for any hook or Function that is not recognised.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ _WATCHED = ("checkpoint", "checkpoint_sequential", "CheckpointFunction")
 
 
 def surprises() -> Iterator[str]:
-    """There are none, since every module can be watched."""
+    """Report nothing, since assignments can be watched on any module."""
     return iter(())
 
 

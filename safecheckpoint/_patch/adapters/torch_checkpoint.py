@@ -60,7 +60,7 @@ def install(undo: ExitStack) -> None:
 
 
 def as_given(settings: Settings) -> Settings:
-    """Undo torch's filling in of ``determinism_check``, which would overrule ``options``."""
+    """Treat torch's default ``determinism_check`` as unset, so it does not overrule ``options``."""
     if settings.get("determinism_check") == "default":
         return {**settings, "determinism_check": None}
     return settings

@@ -47,7 +47,10 @@ def _reaches_a_trained_tensor(function: object, args: Sequence[object]) -> bool:
 
 
 def with_own_activations(args: Sequence[object]) -> list[object]:
-    """A leaf or a weight's view stays itself, as the library may pass it to ``grad()``."""
+    """Replace each activation with its ``own_tensor``, so the library cannot empty the caller's.
+
+    A leaf or a view of a weight is passed unchanged, as the library may give it to ``grad()``.
+    """
     with unobserved():
         chosen = [
             isinstance(t, Tensor) and has_graph(t) and not is_parameter(owner_of(t)) for t in args
@@ -83,7 +86,8 @@ class _Same(torch.autograd.Function):
 def alias_of(constant: Tensor) -> Tensor:
     """The same memory in a tensor that needs a gradient, and drops it.
 
-    It is no leaf, which could not be changed in place, or have its data swapped by a library.
+    The result is not a leaf, because a leaf that needs a gradient could not be changed in place, or
+    have its data swapped by a library.
     """
     return _Alias.apply(constant, torch.empty(0, device=constant.device, requires_grad=True))
 

@@ -1,7 +1,8 @@
 """Which Functions are covered, and what the report says of the others.
 
 A covered class gets an ``apply`` of its own for as long as the patch is on, so every other Function
-runs at its usual speed. One that is left alone shows itself by nesting a backward call in its own.
+runs at its usual speed. A checkpoint that is not covered is detected when its backward calls
+``backward()`` or ``grad()``.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ _Apply = Callable[..., object]
 
 @dataclass(slots=True)
 class Choices:
-    """What is covered or left alone, whatever its name. These outlast the patch."""
+    """The Functions to cover or leave alone regardless of their names. These outlast the patch."""
 
     classes: weakref.WeakSet[type[Function]] = field(default_factory=weakref.WeakSet)
     # The names from the command line, each with what to call when a class has it.
@@ -95,7 +96,7 @@ def install(undo: ExitStack) -> None:
 
 
 def _uninstall() -> None:
-    """The classes are looked for again, as a list of them would keep short-lived ones alive."""
+    """Unhook every class. They are found again, as a list would keep temporary ones alive."""
     global _is_installed
     _is_installed = False
     for cls in _subclasses(Function):
@@ -127,7 +128,7 @@ def _exemption(cls: type[Function]) -> str | None:
 
 
 def _has_another_entry(cls: type[Function]) -> bool:
-    """torch's Function has an adapter, and ours need none."""
+    """Whether the class needs no hook: torch's CheckpointFunction has an adapter, or it is ours."""
     is_torchs = (cls.__module__, cls.__name__) == (stock_module.__name__, "CheckpointFunction")
     return is_torchs or cls.__module__.startswith("safecheckpoint.")
 
@@ -164,7 +165,8 @@ def _apply(cls: type[Function], original: _Apply, args: Any, has_keywords: bool)
     if is_tracing() or active_transform():
         return original(*args)
     if engine is Engine.PLAIN and not has_keywords:
-        with suppress(NotPlain):  # The checked recompute is then the nearest to a plain call.
+        # If the call cannot be run plainly, the checked recompute below is the closest substitute.
+        with suppress(NotPlain):
             return run_plain(cls, args, position)
     site = site_via(cls.__name__, function := args[position])
     given = [*args[:position], *args[position + 1 :]]
@@ -187,7 +189,8 @@ def _noting(run_backward: _Apply) -> _Apply:
     @functools.wraps(run_backward)
     def run(*args: object, **kwargs: object) -> object:
         cls = function_of(node := current_node())
-        # A call from a region's recompute is not the Function's, which has only asked for a tensor.
+        # If a region is being recomputed, this backward call comes from the region's code. The
+        # Function has only unpacked a saved tensor, so it is not reported.
         if cls and not (SEEN in node.metadata or _has_another_entry(cls) or is_recomputing()):
             code = getattr(inspect.unwrap(cls.backward), "__code__", None)
             file, line = (code.co_filename, code.co_firstlineno) if code else (cls.__module__, 0)

@@ -1,8 +1,10 @@
-"""Gradients for the tensors that a callable reads past its library, such as an encoder's states.
+"""Gradients for the tensors that a callable reads without its library's knowledge.
 
-The library's node has no edge to a tensor in a closure or a keyword. Its nested backward either
-drops that gradient, or runs the encoder's backward once for each layer. So each recompute gets a
-copy that is cut off from that graph, and a node with the missing edges replaces the library's.
+The library's node has no edge to a tensor in a closure or a keyword, such as ``memory`` in
+``checkpoint(lambda x: layer(x, memory), x)``, where ``memory`` is an encoder's output. Its nested
+backward either drops that gradient, or runs the encoder's backward once for each layer. So each
+recompute gets a copy that is cut off from that graph, and a node with the missing edges replaces
+the library's.
 """
 
 from __future__ import annotations
@@ -35,29 +37,32 @@ _Gradients = Sequence[Tensor | None]
 
 
 def needs_an_edge(tensor: Tensor) -> bool:
-    """Libraries look after weights, and after the views of them that FSDP makes."""
+    """Whether a tensor needs an added edge. Libraries handle weights and FSDP's views of them."""
     return tensor.requires_grad and not (
         is_parameter(tensor) or is_flat_parameter(owner_of(tensor))
     )
 
 
 class Outside:
-    """Those tensors, for one call."""
+    """The tensors that one call reads, and to which the library's node may lack an edge."""
 
     def __init__(self) -> None:
-        self._tensors: list[weakref.ref[Tensor]] = []  # A library may offload its arguments.
+        # The references are weak, because a library may offload its arguments to free their memory.
+        self._tensors: list[weakref.ref[Tensor]] = []
         self._read: Sequence[Tensor] = ()
-        self._is_compiled = False  # A mode that compares ids would make dynamo compile each call.
+        # Compiled code gets no ``Substitute`` mode, whose comparison of ids would make dynamo
+        # recompile on each call.
+        self._is_compiled = False
         self._gradients: list[list[Tensor]] | None = None  # while the library's backward runs
 
     def note(self, passed: Iterable[Tensor], read: Sequence[Tensor], is_compiled: bool) -> None:
-        """The callable is ``passed`` some as arguments. The others it finds by itself."""
+        """Record the tensors: ``passed`` are arguments, and ``read`` are found in other ways."""
         self._is_compiled = is_compiled
         unique = {id(tensor): tensor for tensor in (*passed, *read)}
         self._tensors, self._read = list(map(weakref.ref, unique.values())), read
 
     def attach(self, result: object, args: Sequence[object]) -> object:
-        """``result`` is what the Function has returned for ``args``."""
+        """Give ``result``, which the Function returned for ``args``, a node with the new edges."""
         if not self._tensors:
             return result
         tensors = [tensor for reference in self._tensors if (tensor := reference()) is not None]
@@ -80,7 +85,10 @@ class Outside:
     def recompute(
         self, call: functools.partial[object], inputs: Sequence[Tensor]
     ) -> tuple[object, bool]:
-        """Returns the output, and whether it leads into an older graph all the same."""
+        """Run ``call`` with detached copies in place of the outside tensors.
+
+        Returns the output, and whether its graph still leads into one from before the recompute.
+        """
         with unobserved():
             first_node = next_sequence_number()
             alive = {n: t for n, each in enumerate(self._tensors) if (t := each()) is not None}
@@ -129,7 +137,10 @@ class Outside:
 
 
 def _comes_straight_from_a_function(result: object, args: Sequence[object]) -> bool:
-    """A class may have an ``apply`` of its own, which works on the arguments or the results."""
+    """Whether ``result`` is the direct output of a Function that was given ``args``.
+
+    A class may have an ``apply`` of its own, which changes the arguments or the results.
+    """
     outputs = enumerate(result if type(result) is tuple else (result,))
     trained = {n: t for n, t in outputs if isinstance(t, Tensor) and t.requires_grad}
     node: Any = next((tensor.grad_fn for tensor in trained.values()), None)
@@ -141,7 +152,7 @@ def _comes_straight_from_a_function(result: object, args: Sequence[object]) -> b
 
 
 def _with_copies(value: Any, copies: Mapping[int, Tensor]) -> Any:
-    """Lists and dicts stay the objects that they are, as the callable may write to them."""
+    """Put the copies into partials and tuples, but not lists or dicts, which may be written to."""
     if not copies:
         return value
     if type(value) is functools.partial:
@@ -154,7 +165,11 @@ def _with_copies(value: Any, copies: Mapping[int, Tensor]) -> Any:
 
 
 def _swap_variables(undo: ExitStack, function: object, copies: Mapping[int, Tensor]) -> None:
-    """A mode misses what goes straight to a Function, as under FSDP, or to compiled code."""
+    """Put the copies into the function's closure and globals, until ``undo`` closes.
+
+    The ``Substitute`` mode misses a tensor that goes straight to a Function, as under FSDP, or to
+    compiled code.
+    """
 
     def put_back(table: object, key: Hashable, tensor: Tensor) -> None:
         if tables.read(table).get(key) is copies[id(tensor)]:
@@ -167,7 +182,7 @@ def _swap_variables(undo: ExitStack, function: object, copies: Mapping[int, Tens
 
 
 def map_results(convert: Callable[[Tensor], Tensor], output: Any) -> object:
-    """A Function returns a tensor or a flat sequence. If none is converted, this is ``output``."""
+    """Convert a tensor, or those in a flat sequence. Returns ``output`` itself if none changes."""
     if isinstance(output, Tensor):
         return convert(output)
     if type(output) not in (tuple, list):
@@ -183,7 +198,7 @@ def _is_leaf_or_its_view(node: Node) -> bool:
 
 
 class _Owner(torch.autograd.Function):
-    """Keeps the library's node alive without its outputs. Its Python object alone does not."""
+    """Keeps the library's node alive without its outputs, which holding its ``ctx`` does not do."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor) -> Tensor:
@@ -191,7 +206,11 @@ class _Owner(torch.autograd.Function):
 
 
 class _WithEdges(torch.autograd.Function):
-    """A node takes over the tensors that its forward returns, unless they are among its inputs."""
+    """Replaces the library's node with one that also has edges to the outside tensors.
+
+    The results are passed inside a list. Autograd makes this node the ``grad_fn`` of the very
+    tensors that ``forward`` returns, but only if they are not among its tensor inputs.
+    """
 
     @staticmethod
     def forward(ctx: Any, outside: Outside, held: list[Any], *args: object) -> object:
@@ -222,6 +241,7 @@ class _CutOff(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> _Gradients:
-        for position, gradient in enumerate(gradients):  # of a copy that the callable returned
+        # A gradient arrives here only for a copy that the callable returned.
+        for position, gradient in enumerate(gradients):
             ctx.collect(position, gradient)
         return (None,) * len(ctx.needs_input_grad)

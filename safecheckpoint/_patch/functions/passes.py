@@ -1,7 +1,8 @@
 """The two calls that a library's checkpoint makes of its callable.
 
-The first is recorded, and a later one with inputs of the same shapes is its recompute. The library
-stays in charge of the inputs and the gradients, so only state is rewound and outputs are compared.
+The first call is recorded, and a later one with inputs of the same shapes is its recompute. The
+library stays in charge of the inputs and the gradients, so only state is rewound and outputs are
+compared.
 """
 
 from __future__ import annotations
@@ -62,14 +63,17 @@ def run_covered(
 
 class _Passes:
     def __init__(self, function: _Function, site: Site, arguments: Container[int]) -> None:
-        """``arguments`` has the ids of the library's."""
+        """``arguments`` holds the ids of the arguments that the library was given."""
         self.function, self.site, self.arguments = function, site, arguments
-        self.outside, self.had_graph = Outside(), False  # The second is about the forward.
+        # ``had_graph`` says whether the library ran the forward with gradients on.
+        self.outside, self.had_graph = Outside(), False
         self.is_in_forward = True
-        self.call: Call | None = None  # None if a later call is only to be run
-        self.reason = "its forward did not call the callable exactly once"  # for that
-        self.inputs: list[Metadata] | None = None  # those of the first call
-        self.versions: list[tuple[Tensor, int]] = []  # of the same, without their memory
+        self.call: Call | None = None  # None if later calls run without a rewind or a check
+        self.reason = "its forward did not call the callable exactly once"  # why ``call`` is None
+        self.inputs: list[Metadata] | None = None  # the metadata of the first call's inputs
+        # Each input's version in the forward, with a tensor that shares its counter but not its
+        # memory.
+        self.versions: list[tuple[Tensor, int]] = []
         self.outputs: list[Metadata] = []
 
     @never_compiled
@@ -104,12 +108,15 @@ class _Passes:
             self.had_graph = torch.is_grad_enabled()
             is_compiled = any(part.notes.has_compiled_code for part in call.stored.record.parts)
             passed, in_reach = ([], []) if self.had_graph else self._outside_of(call, args, kwargs)
-            if is_compiled:  # No mode sees into that. A variable that the callable names is used.
+            # A mode cannot see into compiled code, so assume that every tensor in a variable that
+            # the callable names is used.
+            if is_compiled:
                 named = {id(tensor) for *_, tensor in variables_of(self.function)}
                 in_reach = [tensor for tensor in in_reach if id(tensor) in named]
         call.check.expects_rounding = not self.had_graph
         sources = Sources(in_reach)
-        # Only a cast without a graph does harm in the cache.
+        # Autocast must not cache a cast made without a graph: on some releases, later uses of that
+        # weight would get no gradient.
         casts = nullcontext() if self.had_graph else uncached_casts()
         run = functools.partial(self.function, *args, **kwargs)
         with casts, call.watching():
@@ -131,9 +138,9 @@ class _Passes:
     def _outside_of(
         self, call: Call, args: Sequence[object], kwargs: dict[str, object]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors that may need an edge: those that it is passed, and others in its reach."""
+        """The tensors that may need an edge: the callable's arguments, and others in its reach."""
         values, function = [*args, *kwargs.values()], self.function
-        # Every library cuts its first input off. Many pass the others on as they are.
+        # Every library detaches its first input, but many pass the other inputs on unchanged.
         given = inputs_among(values)
         passed = [t for t in given[1:] if has_graph(t) or id(t) not in self.arguments]
         while type(function) is functools.partial:
@@ -145,7 +152,11 @@ class _Passes:
         return list(filter(needs_an_edge, passed)), others
 
     def _own_result(self, inputs: list[Tensor], tensor: Tensor) -> Tensor:
-        """A layer may hand back its position bias, which the library would empty or take over."""
+        """Return an alias of an output that is an input or needs a gradient already.
+
+        A layer may return its position bias unchanged. The library would then empty the caller's
+        tensor, or replace its ``grad_fn``.
+        """
         is_input = any(tensor is each for each in inputs)
         if self.had_graph:
             return tensor.view_as(tensor) if is_input else tensor
@@ -158,7 +169,7 @@ class _Passes:
         return output
 
     def _meet(self, obstacle: Obstacle) -> None:
-        """There is no graph to keep, so the library recomputes the call in any case."""
+        """Announce an obstacle. The library recomputes the call anyway: it has no graph to keep."""
         self.reason = obstacle.cause
         problem = "a write will be repeated" if self.call else "it is not rewound or checked"
         announce(self.site, problem, obstacle)
@@ -168,7 +179,8 @@ class _Passes:
     ) -> object:
         with unobserved():
             # A library may compress its inputs, which changes the outputs by the user's own choice.
-            # An input that was overwritten is no such excuse.
+            # So sample the inputs too, and let a difference in them excuse one in the outputs,
+            # unless an input was overwritten in place.
             samples = attempt.evidence.samples
             if samples is not None and all(version_of(t) == then for t, then in self.versions):
                 samples.take(of_arguments(inputs))
@@ -189,12 +201,15 @@ class _Passes:
 
 
 def inputs_among(values: Iterable[object]) -> list[Tensor]:
-    """Lists and other objects are left out, since they may have grown between the passes."""
+    """The tensors among these values, including those in tuples.
+
+    Lists and other objects are left out, since they may have grown between the passes.
+    """
     return [t for value in values if isinstance(value, (Tensor, tuple)) for t in tensors_in(value)]
 
 
 def _if_holdable(value: object) -> object:
-    """The library may offload a tensor or swap its data, so none may be held."""
+    """Drop a value that holds tensors, since the library may offload them or swap their data."""
     return None if isinstance(value, (Tensor, tuple, list, dict)) and tensors_in(value) else value
 
 

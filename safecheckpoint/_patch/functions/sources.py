@@ -1,7 +1,7 @@
 """Which of some tensors a result depends on, if it is computed without a graph.
 
-Being in reach is not enough. An edge to the last step's loss, which a closure may name and a block
-may log, would run a backward that has already ended.
+A tensor must not get an edge merely because the callable can reach it. A block may log the last
+step's loss from its closure, and an edge to that loss would run a backward that has already ended.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ...reentrant._checkpoint.reads import flat_tensors, operands_of, results_of
 
 @never_compiled
 def mark_non_differentiable(original: Callable[..., None], ctx: object, *results: Tensor) -> None:
-    """Stands in for ``ctx.mark_non_differentiable``, which is no operator and so passes modes."""
+    """Replaces ``ctx.mark_non_differentiable``, which is no operator, so no mode would see it."""
     original(ctx, *results)
     for mode in function_modes():
         if isinstance(mode, Sources):
@@ -36,8 +36,11 @@ class Sources(TorchFunctionMode):
     def __init__(self, candidates: Iterable[Tensor]) -> None:
         super().__init__()
         self._candidates = {id(tensor): tensor for tensor in candidates}
-        self._behind = WeakTensorKeyDictionary()  # the candidates' ids, for each result's memory
-        self._in_kernels: set[int] = set()  # behind a tensor whose address a Function has taken
+        # For each result's memory, the ids of the candidates that it depends on.
+        self._behind = WeakTensorKeyDictionary()
+        # The ids of the candidates behind any tensor whose ``data_ptr()`` a Function has taken, as
+        # for a custom kernel. Every result is assumed to depend on them.
+        self._in_kernels: set[int] = set()
         self._no_grad_blocks = 0
 
     def run(self, function: Callable[[], object]) -> object:
@@ -86,7 +89,11 @@ class Sources(TorchFunctionMode):
         return output
 
     def _is_inside_another_function(self) -> bool:
-        """A Function's forward has a backward of its own, whatever it does under ``no_grad``."""
+        """Whether the callable is inside the forward of another autograd Function.
+
+        That Function has its own backward, so what it computes under ``no_grad`` still has
+        gradients.
+        """
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_code is Sources.run.__code__:
                 break

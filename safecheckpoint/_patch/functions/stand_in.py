@@ -21,7 +21,7 @@ def _passed_on(operation: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *args: operation(object.__getattribute__(self, "original"), *args)
 
 
-# Python looks these up on the type, so each needs a method of its own.
+# Python looks special methods up on the type, so each must be forwarded explicitly.
 for _operation in (setattr, delattr, bool, len, iter, reversed, hash, repr):
     setattr(StandIn, f"__{_operation.__name__}__", _passed_on(_operation))
 for _name in ("eq", "getitem", "contains"):

@@ -14,7 +14,7 @@ from ..._state.kinds import global_names
 
 
 def variables_of(function: object) -> Iterator[tuple[object, Hashable, Tensor]]:
-    """Each with the table and the key by which ``tables.write`` can replace it."""
+    """Yield each such tensor, with the table and key by which ``tables.write`` can replace it."""
     while type(function) is functools.partial:
         function = function.func
     if type(function) is not FunctionType:
