@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safecheckpoint
 from benchmarks.measure import tensor_memory
+from safecheckpoint._patch.adapters.output_hooks import is_gathering_hook
 
 WORDS, TOKENS, BATCHES = 3000, 1024, 2
 pytestmark = [pytest.mark.slow, pytest.mark.needs("transformers")]
@@ -82,6 +83,10 @@ def with_deepspeed(stage, calls_backward_itself=False):
         config={**config, "zero_allow_untested_optimizer": True, "zero_optimization": sharding},
         dist_init_required=False,
     )
+    # One hook that was not known as ZeRO's had each block record the whole engine, for a second.
+    layer = model.model.layers[0]
+    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    assert bool(hooks) == (stage == 3) and all(map(is_gathering_hook, hooks))
 
     def step():
         for number in range(BATCHES):

@@ -16,8 +16,11 @@ def is_scaling_hook(hook: object) -> bool:
 
 
 def is_gathering_hook(hook: object) -> bool:
-    """ZeRO-3's forward hooks gather and release weights, and keep books on both passes."""
-    return str(getattr(hook, "__module__", "")).startswith(_ZERO)
+    """ZeRO-3's forward hooks gather and release weights, and keep books on both passes.
+
+    Some have a profiling wrapper that hides their module. Their closures lead to the whole engine.
+    """
+    return str(getattr(hook, "__module__", "")).startswith((_ZERO, "deepspeed.utils.nvtx"))
 
 
 def is_marking_function(kind: type) -> bool:
