@@ -16,7 +16,8 @@ from .compare import Comparison, compare, compare_repeat
 from .records import Kind, Recording, Run, Way
 from .verification import Verification
 
-_REFUSED_KERNEL = re.compile(r"deterministic", re.IGNORECASE)  # in the error that ended a run
+# Matches the message of a failed run's error, and not its source lines or the program's output.
+_REFUSED_KERNEL = re.compile(r"Error: .*[Dd]eterministic")
 # A relative difference below this could be a kernel's noise, so it must show in more runs.
 _SLIGHT = 0.05
 _RUNS_FOR_SLIGHT = 4

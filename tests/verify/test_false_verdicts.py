@@ -174,6 +174,14 @@ def test_an_operator_that_has_no_deterministic_kernel_still_runs():
     assert result and "no deterministic kernel" in result.notes[0]
 
 
+def test_another_error_is_not_blamed_on_determinism():
+    def deterministic_step():
+        raise KeyError("mine")
+
+    result = verify(deterministic_step)
+    assert "KeyError" in str(result) and "no deterministic kernel" not in str(result)
+
+
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
 def test_a_model_whose_head_is_deferred(norm):
     """The tiles call autograd in the forward, which used to count as the first backward."""
