@@ -6,7 +6,7 @@ The public names load on first use, so that the command line can start without i
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "SAC_IGNORED_OPS",
