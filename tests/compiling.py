@@ -4,7 +4,11 @@ import functools
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.utils.checkpoint
+
+# Inductor would try each vector instruction set in a process of its own, for 20 seconds in all.
+torch._inductor.config.cpp.vec_isa_ok = False
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 torchs = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)

@@ -121,6 +121,7 @@ def test_a_decorated_module_belongs_to_its_parent():
 
 
 TYPED = """
+# mypy: warn-unused-ignores
 from typing_extensions import assert_type
 from safecheckpoint import checkpoint
 
@@ -137,8 +138,8 @@ checkpoint()(count)(1)  # type: ignore[arg-type]
 def test_a_type_checker_knows_what_is_returned(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "typed.py").write_text(TYPED)
-    options = ("--warn-unused-ignores", "--follow-imports=silent")
-    python("-m", "mypy", *options, tmp_path / "typed.py", cwd=ROOT, timeout=900)
+    # With no options of its own, this run can use the cache of the project's.
+    python("-m", "mypy", tmp_path / "typed.py", cwd=ROOT, timeout=900)
 
 
 def test_checkpoint_function_runs_the_same_engine():

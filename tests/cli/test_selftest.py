@@ -1,16 +1,24 @@
 """safecheckpoint selftest. tests/package/test_package.py runs it from an installed wheel."""
 
+import shutil
+
 import pytest
-from helpers import python
+from helpers import ROOT
 
 from safecheckpoint._cli import selftest
+from safecheckpoint._cli.main import main
 
 
 @pytest.mark.slow
-def test_stock_torch_shows_its_faults():
-    done = python("-m", "safecheckpoint", "selftest", "--stock", check=False, timeout=900)
-    results = {line.split("  ")[0]: line for line in done.stdout.splitlines()}
-    assert done.returncode == 1 and results["dropout on cpu"].endswith("ok")
+def test_stock_torch_shows_its_faults(tmp_path, monkeypatch, capsys):
+    """Two scripts are enough here: tests/package/test_repro.py runs each on stock torch."""
+    for name in ("parity.py", "missing_gradients.py"):
+        shutil.copy(ROOT / "repro" / name, tmp_path)
+    monkeypatch.setattr(selftest, "_scripts", lambda: tmp_path)
+    monkeypatch.setattr("sys.argv", ["safecheckpoint", "selftest", "--stock"])
+    status = main()
+    results = {line.split("  ")[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert status == 1 and results["dropout on cpu"].endswith("ok")
     assert "FAULT" in results["batch_norm on cpu"] and "FAULT" in results["missing_gradients"]
 
 

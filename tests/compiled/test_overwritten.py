@@ -1,5 +1,7 @@
 """A compiled region reads a tensor that its graph writes. The truth is the eager, plain call."""
 
+import textwrap
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -188,4 +190,5 @@ CACHED = """
 @pytest.mark.slow
 def test_a_cache_that_torch_has_warmed(tmp_path):
     """Inductor would reuse torch's graph, which is wrong. Our own graph must be cached as well."""
-    run_code(CACHED, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, timeout=600)
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    run_code("import compiling\n" + textwrap.dedent(CACHED), env=env, timeout=600)

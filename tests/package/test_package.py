@@ -80,6 +80,10 @@ def test_it_installs_and_works_outside_the_checkout(source, tmp_path):
     (tmp_path / "step.py").write_text(SCRIPT)
     assert command("run", "step.py").stdout == f"1 {site / 'safecheckpoint' / '__init__.py'}\n"
     if source == "wheel":
+        scripts = {path.name: path for path in (site / "safecheckpoint" / "_repro").glob("*.py")}
+        assert scripts.keys() == {path.name for path in (ROOT / "repro").glob("*.py")}
+        for name in scripts.keys() - {"parity.py", "priority.py"}:  # test_repro.py runs the rest.
+            scripts[name].unlink()
         assert re.search(r"batch_norm on cpu +ok.*priority +ok", command("selftest").stdout, re.S)
     else:
         assert command("verify", "step.py", check=False).returncode == 1
@@ -158,7 +162,8 @@ def test_the_recurrence_example():
 
 @pytest.mark.slow
 def test_the_benchmarks_run():
-    options = ("--only=budget", "--rounds=1", "--device=cpu", "--width=64", "--no-partitioner")
+    """With no rounds nothing is timed. The short form of .ci/accelerator times a table."""
+    options = ("--only=budget", "--rounds=0", "--device=cpu", "--width=64", "--no-partitioner")
     lines = python("-m", "benchmarks", *options, timeout=600).stdout.splitlines()
     for stack in ("Llama", "GPT"):
         rows = [line.split("|") for line in lines if f"{stack} | budget at" in line]

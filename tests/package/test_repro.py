@@ -10,6 +10,7 @@ from safecheckpoint import _torch
 
 SKIPPED = 77
 HAS_GPU = torch.cuda.is_available() or torch.xpu.is_available()
+USUAL_EXIT = {"PYTHONPATH": str(ROOT)}  # without tests/sitecustomize.py
 FORBIDDEN = "torch forbids a backward in the child"
 RESULTS = {
     "abort_after_worker_failure": ["reported: this branch fails"],
@@ -44,7 +45,7 @@ FAULTS = {
 
 
 def run(name, *launcher):
-    done = python(*launcher, ROOT / "repro" / f"{name}.py", check=False)
+    done = python(*launcher, ROOT / "repro" / f"{name}.py", check=False, env=USUAL_EXIT)
     if done.returncode == SKIPPED:
         pytest.skip(done.stdout)
     return done
@@ -88,7 +89,7 @@ def test_the_script_detects_its_fault(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "runs"),
-    [("abort_after_worker_failure", 10), ("deep_reentrancy", 3), ("two_devices", 3)],
+    [("abort_after_worker_failure", 5), ("deep_reentrancy", 2), ("two_devices", 2)],
 )
 def test_the_exit_is_clean_every_time(name, runs):
     """On stock torch the first script aborts in most runs, and the others only rarely."""

@@ -271,7 +271,9 @@ def test_a_stored_result_does_not_keep_every_step_alive(wrap, stored_by, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [None, "1GiB"])
-def test_what_is_learned_of_a_recurrence_does_not_grow_with_its_lengths(size):
+def test_what_is_learned_of_a_recurrence_does_not_grow_with_its_lengths(size, monkeypatch):
+    """A smaller cache is full sooner. Without any bound, this holds over 600 KiB."""
+    monkeypatch.setattr("safecheckpoint._base.cache._MOST", 256)
     cell = nn.Linear(8, 8)
 
     def unroll(h, length):
@@ -281,9 +283,9 @@ def test_what_is_learned_of_a_recurrence_does_not_grow_with_its_lengths(size):
 
     tracemalloc.start()
     with contextlib.nullcontext() if size is None else budget(size):
-        for length in range(200, 280):
+        for length in range(20, 80):
             checkpoint(unroll, leaf(), length).sum().backward()
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 2 * 2**20
+    assert held < 256 * 2**10
