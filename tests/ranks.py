@@ -269,28 +269,6 @@ def a_function_that_torch_does_not_count():
         same(program)
 
 
-def a_flag_for_the_backward():
-    """The one attempt rewinds the flag, and logged a second time where torch's does not."""
-
-    def program(ckpt):
-        block, norms = mlp(), []
-
-        def region(h):
-            dist.all_reduce(norm := h.detach().norm())
-            if block.is_recording:
-                norms.append(norm)
-            return block(h)
-
-        for _ in range(3):
-            block.is_recording = True
-            loss = ckpt(region, torch.randn(6, 8), use_reentrant=False).sum()
-            block.is_recording = False
-            loss.backward()
-        return block, norms
-
-    same(program)
-
-
 def error_on_one_rank():
     def drift(module, args):
         return args[0] + (safecheckpoint.is_recomputing() and dist.get_rank() == 1)

@@ -33,11 +33,6 @@ NOTE [The rules]. The code cites them by number.
        self.stash.pop() if again else self.stash.append(scale)    # stands
        losses.append(h.norm())                         # in a closure: happens twice
 
-   A call that cannot try today's data first may rewind a flag that guards its output. It then
-   undoes that output, which torch's recompute might not have made. ::
-
-       if self.is_recording: losses.append(all_reduce(h.norm()))    # happens once
-
 5. A load stands. It is known by its values: a write that ends with the forward's values in memory
    that the graph holds, or a weight that was away. At such a call site, only the second steps of
    counters, logs and statistics are undone. ::

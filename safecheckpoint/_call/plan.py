@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._base.objects import is_a
 from .._state import Change, Entry, Record, Role
 from .._state.change import CELL, REQUIRES_GRAD, VALUES, Changes
 from .._state.tensors import kind_key
 from .._state.threads import have_others_run
 from .._torch.modules import global_hook_tables, hook_tables, module_tables
 from .call import Call, Recomputer
-from .writes import Way, Writes, has_no_copy, is_flag, is_output, tensor_in, values_in
+from .writes import Way, Writes, has_no_copy, is_output, tensor_in, values_in
 
 
 class Plan(NamedTuple):
@@ -24,8 +22,6 @@ class Plan(NamedTuple):
     has_choice: bool  # whether there is more than one way to try
     # Identifies the group of statistics, if nothing else differs and they are rewound at once.
     statistics: Hashable = None
-    # Whether it rewinds a flag without having tried today's value, which torch's recompute sees.
-    overrides_a_flag: bool = False
 
 
 USUAL = Plan(Way.AS_TORCH, {}, {}, (), False)  # Nothing differs, so there is one way.
@@ -68,15 +64,7 @@ def make_plan(
     rewound = {entry: changes[entry] for entry, need in needs.items() if need <= way}
     left = {entry: change for entry, change in changes.items() if entry not in rewound}
     untried = [each for each in ways if each != way and each not in tried] if call.can_retry else ()
-    tries_todays_data = call.can_retry and call.recomputer is Recomputer.HOOKS
-    overrides_a_flag = not tries_todays_data and any(map(_may_be_a_flag, rewound.values()))
-    has_choice = len(ways) > 1 and call.can_retry
-    return Plan(way, rewound, left, untried, has_choice, statistics, overrides_a_flag)
-
-
-def _may_be_a_flag(change: Change) -> bool:
-    """Such as ``self.is_recording = False``, ``self.log = None`` or ``phase = "backward"``."""
-    return is_flag(change) or is_a(change.new, (str, enum.Enum))
+    return Plan(way, rewound, left, untried, len(ways) > 1 and call.can_retry, statistics)
 
 
 def _first_way(call: Call, writes: Writes) -> Way:

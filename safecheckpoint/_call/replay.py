@@ -38,7 +38,6 @@ from .undo import (
     collects_tensors,
     effect_of,
     is_removal,
-    is_update,
     tracks_loads,
 )
 from .writes import Way, Writes, has_no_copy, is_move, programs_own
@@ -263,8 +262,6 @@ class Replay:
         if self.call.one_pass is not None and not self.loads_weights:
             return entry in self.maybe_anothers
         if effect is Effect.OUTPUT:
-            if self.plan.overrides_a_flag and entry in self.writes.outputs and is_update(change):
-                return self.loads_weights
             # The next attempt would remove or collect the same items again.
             return stands or not (is_removal(change) or collects_tensors(change))
         if change.key is ORDER:

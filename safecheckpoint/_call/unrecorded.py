@@ -18,9 +18,8 @@ from .._base.site_memory import SiteMemory
 from .._state import limits
 from .one_pass import OnePass
 
-# A container's items, which are held so that no new object gets an old one's address. For native
-# memory, its checksum. None if there is too much to compare.
-_Contents = list[object] | int | None
+# The limits for a call site that has made a step and is not known to write. Reading is slow.
+_ITEMS_IN_EVERY_STEP, _BYTES_IN_EVERY_STEP = 2**15, 2**18
 
 
 class Unrecorded:
@@ -29,16 +28,17 @@ class Unrecorded:
     def __init__(self, one_pass: OnePass | None, memory: SiteMemory) -> None:
         self._one_pass, self._memory = one_pass, memory
         self._lengths: list[tuple[object, int]] = []
-        self._contents: list[tuple[object, _Contents]] = []
+        self._contents: list[tuple[object, object]] = []
+        self._limits = _ITEMS_IN_EVERY_STEP, _BYTES_IN_EVERY_STEP
+        if memory.writes_unrecorded or not memory.has_had_backward:
+            self._limits = limits.MAX_COMPARED_ITEMS, limits.MAX_SUMMED_BYTES
 
     def follow(self, objects: Iterable[object]) -> None:
-        # Reading every item is slow, so after the first step only a known writer's are compared.
-        may_write = self._memory.writes_unrecorded or not self._memory.has_had_backward
         for each in objects:
             if is_a(each, CONTAINERS):
                 self._lengths.append((each, length_of(each)))
-            if may_write and self._one_pass is not None:
-                self._contents.append((each, _contents_of(each)))
+            if self._one_pass is not None:
+                self._contents.append((each, _contents_of(each, *self._limits)))
 
     def find_obstacle(self) -> Obstacle | None:
         """Call this when the forward has ended."""
@@ -49,28 +49,33 @@ class Unrecorded:
             elif length_of(container) != length:
                 return _changed(container)
         for each, before in self._contents:
-            if not _is_unchanged(each, before):
+            if not _is_unchanged(before, _contents_of(each, *self._limits)):
                 self._memory.writes_unrecorded = True
                 return _changed(each)
         return None
 
 
-def _contents_of(value: Any) -> _Contents:
-    if not is_a(value, CONTAINERS):
+def _contents_of(value: Any, most_items: int, most_bytes: int) -> object:
+    """A container's items, which are held so that no new object gets an old one's address.
+
+    For native memory it is the size and a checksum.
+    """
+    if is_a(value, CONTAINERS):
+        if length_of(value) > most_items:
+            return []
+        return list.copy(value) if is_a(value, list) else gc.get_referents(value)
+    try:
         with memoryview(value) as view:
-            is_readable = view.c_contiguous and view.nbytes <= limits.MAX_SUMMED_BYTES
-            return zlib.crc32(view) if is_readable else None
-    if length_of(value) > limits.MAX_COMPARED_ITEMS:
+            return view.nbytes, view.nbytes <= most_bytes and zlib.crc32(view.tobytes())
+    except ValueError:  # An mmap was closed, or a memoryview released.
         return None
-    return list.copy(value) if is_a(value, list) else gc.get_referents(value)
 
 
-def _is_unchanged(value: object, before: _Contents) -> bool:
+def _is_unchanged(before: object, now: object) -> bool:
     """Items that were appended to a list do not count, since the recompute's can be removed."""
-    now = _contents_of(value)
     if isinstance(before, list) and isinstance(now, list):
         return all(map(is_, before, now))
-    return before is None or now is None or before == now
+    return before == now
 
 
 def _changed(value: object) -> Obstacle:
@@ -79,7 +84,7 @@ def _changed(value: object) -> Obstacle:
         cause = f"it changed a {name} too long to copy"
         instead = f"keep it within {limits.MAX_ITEMS:,} items"
     else:
-        cause, instead = f"it wrote to native memory ({name})", "use a tensor"
+        cause, instead = f"it changed native memory ({name})", "use a tensor"
     return Obstacle(
         cause,
         f"change it outside the region, {instead}, or, if the change may happen twice, pass it to "

@@ -76,7 +76,7 @@ class Writes:
             elif change.old is MISSING:
                 grown.add(entry[0])
             before, after = summary(change.key, change.old), summary(change.key, change.new)
-            way = Way.FLAGS if is_flag(change) else Way.UPDATES
+            way = Way.FLAGS if _is_flag(change) else Way.UPDATES
             entries[entry] = Write(before, after, version, way, is_statistic)
         advances = any(map(_advances_an_argument, changes.values()))
         left = _as_left(loadable) if loadable else None
@@ -180,7 +180,7 @@ def is_unset(value: object) -> bool:
     return value is None or value is False or value is MISSING
 
 
-def is_flag(change: Change) -> bool:
+def _is_flag(change: Change) -> bool:
     if change.key is VALUES:
         return tensor_in(change).dtype is torch.bool
     if change.key is ITEMS or change.key is ORDER:

@@ -19,7 +19,7 @@ needs_pipelines_on_cpu = pytest.mark.skipif(
         ("ddp", "ddp_on_the_executor"),
         pytest.param(("fsdp2", "fsdp2_with_frozen_weights"), marks=needs_fsdp2_on_cpu),
         ("fsdp1",),
-        ("a_function_that_torch_does_not_count", "a_flag_for_the_backward"),
+        ("a_function_that_torch_does_not_count",),
         ("apply_with_ddp",),
         pytest.param(("pipeline",), marks=needs_pipelines_on_cpu),
         pytest.param(("apply_with_fsdp2",), marks=needs_fsdp2_on_cpu),

@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import logging
+import mmap
 import queue
 import random
 import threading
@@ -227,6 +228,37 @@ def test_counts_in_state_that_has_no_copy(kind, writes):
         assert_left_alone(program, kind)
     else:
         assert_recomputed(program)
+
+
+def test_a_write_to_a_long_list_that_begins_in_a_later_step():
+    def program():
+        usage, calls = [0] * 5000, []
+
+        class Counting(Block):
+            def forward(self, x):
+                calls.append(None)
+                usage[5] += len(calls) > 4
+                return super().forward(x)
+
+        return train(Model(Counting)), usage[5]
+
+    assert compare(program).recomputes == 4
+
+
+def test_a_block_that_closes_a_mapped_file():
+    def program():
+        mapped = mmap.mmap(-1, 8)
+
+        class Loading(Block):
+            def forward(self, x):
+                if not mapped.closed:
+                    x = x + mapped[0] + 1
+                    mapped.close()
+                return super().forward(x)
+
+        return train(Model(Loading))
+
+    assert "native memory (mmap)" in compare(program).said
 
 
 class Holder:

@@ -19,7 +19,6 @@ from helpers import (
     stock,
     train,
 )
-from own_checkpoints import offloading
 from torch import nn
 
 import safecheckpoint
@@ -339,26 +338,24 @@ def test_a_neighbours_statistics_that_are_rewound_are_not_the_recomputes_writes(
     assert outcome(program, checkpoint) == outcome(program, plain)
 
 
-@pytest.mark.usefixtures("patched")
-@pytest.mark.parametrize("ckpt", [offloading, safecheckpoint.reentrant.checkpoint])
-@pytest.mark.parametrize(("on", "off"), [(True, False), (1, None), ("forward", "backward")])
-def test_a_flag_for_the_backward_where_todays_data_is_not_tried_first(ckpt, on, off):
-    """The flag was rewound, so the log grew again where it does not on torch."""
+def test_a_rewound_flag_does_not_undo_what_the_backward_reads_from_a_closure():
+    """Undoing such a write would stop a guarded log from growing twice, and lose this gradient."""
 
     def program(ckpt):
-        layer, norms, totals = Layer(), [], {"rows": 0}
+        layers, workspace = nn.ModuleList(Layer() for _ in range(2)), {}
 
-        def region(h):
-            if layer.phase == on:
-                norms.append(h.norm().item())
-                totals["rows"] += len(h)
+        def region(h, layer):
             return layer(h).sin()
 
-        for _ in range(3):
-            layer.phase = on
-            loss = loss_of(ckpt(region, leaf()))
-            layer.phase = off
-            loss.backward()
-        return layer, norms, totals
+        def last_region(h, layer):
+            workspace["h"] = h = region(h, layer)
+            if h.requires_grad:
+                h.retain_grad()
+            return h * 2
 
-    assert_same(program, ckpt)
+        loss = loss_of(ckpt(last_region, ckpt(region, leaf(), layers[0]), layers[1]))
+        layers.eval()
+        loss.backward()
+        return layers, workspace["h"].grad
+
+    assert_same(program, safecheckpoint.reentrant.checkpoint)

@@ -27,12 +27,12 @@ from ..._torch.compiler import is_tracing, never_compiled
 from ..._torch.engine import ENGINE_ENTRY, current_node, function_of
 from ..._torch.modes import active_transform
 from ..._torch.stock import stock_module
-from ..edits import assign, redirect
+from ..edits import assign
 from .arguments import with_a_gradient, with_own_activations
 from .audited import run_audited
 from .passes import SEEN, run_covered, site_via
 from .plain import NotPlain, run_plain
-from .sources import mark_non_differentiable
+from .sources import telling_sources
 
 F = TypeVar("F", bound=type[Function])
 _Apply = Callable[..., object]
@@ -90,7 +90,8 @@ def install(undo: ExitStack) -> None:
     _is_installed = True
     assign(undo, Function, "__init_subclass__", classmethod(init_subclass))
     assign(undo, torch.autograd, ENGINE_ENTRY, _noting(getattr(torch.autograd, ENGINE_ENTRY)))
-    redirect(undo, vars(FunctionCtx)["mark_non_differentiable"], mark_non_differentiable)
+    mark = telling_sources(FunctionCtx.mark_non_differentiable)
+    assign(undo, FunctionCtx, "mark_non_differentiable", mark)
     for cls in _subclasses(Function):
         _consider(cls)
 

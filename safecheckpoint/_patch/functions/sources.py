@@ -6,6 +6,7 @@ step's loss from its closure, and an edge to that loss would run a backward that
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,18 +19,21 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._base.objects import is_a
 from ..._base.tensors import owner_of
-from ..._torch.compiler import never_compiled
 from ..._torch.modes import function_modes, no_grad_step, set_grad_enabled
 from ...reentrant._checkpoint.reads import flat_tensors, operands_of, results_of
 
 
-@never_compiled
-def mark_non_differentiable(original: Callable[..., None], ctx: object, *results: Tensor) -> None:
-    """Replaces ``ctx.mark_non_differentiable``, which is no operator, so no mode would see it."""
-    original(ctx, *results)
-    for mode in function_modes():
-        if isinstance(mode, Sources):
-            mode.forget(flat_tensors(results))
+def telling_sources(mark_non_differentiable: Callable[..., None]) -> Callable[..., None]:
+    """Wrap that method of a Function's ``ctx``. It is no operator, so no mode would hear of it."""
+
+    @functools.wraps(mark_non_differentiable)
+    def mark(ctx: object, *results: Tensor) -> None:
+        mark_non_differentiable(ctx, *results)
+        for mode in () if torch.compiler.is_compiling() else function_modes():
+            if isinstance(mode, Sources):
+                mode.forget(flat_tensors(results))
+
+    return mark
 
 
 class Sources(TorchFunctionMode):
