@@ -11,7 +11,7 @@ from safecheckpoint._cli.main import main
 
 @pytest.mark.slow
 def test_stock_torch_shows_its_faults(tmp_path, monkeypatch, capsys):
-    """Two scripts are enough here: tests/package/test_repro.py runs each on stock torch."""
+    """Two scripts are enough here: tests/package/test_repro.py has stock torch's other faults."""
     for name in ("parity.py", "missing_gradients.py"):
         shutil.copy(ROOT / "repro" / name, tmp_path)
     monkeypatch.setattr(selftest, "_scripts", lambda: tmp_path)

@@ -46,10 +46,10 @@ def test_the_command():
 
 @pytest.mark.slow
 def test_fit_keeps_the_loss_of_the_readmes_script():
-    script = ROOT / "examples" / "lora.py", "--steps=1", "--batch-size=2", "--length=256"
+    script = ROOT / "examples" / "lora.py", "--steps=2", "--batch-size=2", "--length=256"
     plain = python(*script, timeout=600)
     fitted = python("-m", "safecheckpoint", "run", "--fit", "--report", *script, timeout=600)
     losses = [float(re.search(r"mean loss ([\d.]+)", run.stdout)[1]) for run in (plain, fitted)]
     assert losses[0] == pytest.approx(losses[1], abs=2e-4)
-    assert re.search(r"GPT2Block\S* at \S+ +6 +6 ", fitted.stderr)
+    assert re.search(r"GPT2Block\S* at \S+ +12 +12 ", fitted.stderr)
     assert "a loss in tiles" in fitted.stderr and "the real logits" not in fitted.stderr

@@ -89,7 +89,7 @@ def test_the_script_detects_its_fault(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "runs"),
-    [("abort_after_worker_failure", 5), ("deep_reentrancy", 2), ("two_devices", 2)],
+    [("abort_after_worker_failure", 10), ("deep_reentrancy", 3), ("two_devices", 3)],
 )
 def test_the_exit_is_clean_every_time(name, runs):
     """On stock torch the first script aborts in most runs, and the others only rarely."""
