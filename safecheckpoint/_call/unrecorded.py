@@ -18,9 +18,6 @@ from .._base.site_memory import SiteMemory
 from .._state import limits
 from .one_pass import OnePass
 
-# The limits for a call site that has made a step and is not known to write. Reading is slow.
-_ITEMS_IN_EVERY_STEP, _BYTES_IN_EVERY_STEP = 2**15, 2**18
-
 
 class Unrecorded:
     """Watches such objects for the length of one forward."""
@@ -29,7 +26,7 @@ class Unrecorded:
         self._one_pass, self._memory = one_pass, memory
         self._lengths: list[tuple[object, int]] = []
         self._contents: list[tuple[object, object]] = []
-        self._limits = _ITEMS_IN_EVERY_STEP, _BYTES_IN_EVERY_STEP
+        self._limits = limits.ALWAYS_COMPARED_ITEMS, limits.ALWAYS_SUMMED_BYTES
         if memory.writes_unrecorded or not memory.has_had_backward:
             self._limits = limits.MAX_COMPARED_ITEMS, limits.MAX_SUMMED_BYTES
 

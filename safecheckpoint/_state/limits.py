@@ -17,5 +17,8 @@ TOTAL_COPIED_BYTES = 8 * 2**20  # of all such copies, for one walk
 # A tensor up to this size is copied once its call site is known to write it.
 MAX_COPY_BYTES = 64 * 2**20
 MAX_SUMMED_BYTES = 16 * 2**20  # of memory without a version that gets a checksum, under ``--fit``
+# Reading is slow. So after its first step, a call site that is not known to write to a long
+# container or to native memory compares only this much of one.
+ALWAYS_COMPARED_ITEMS, ALWAYS_SUMMED_BYTES = 2**15, 2**18
 WEIGHT_SAMPLE_SIZE = 8  # words of a frozen weight on the CPU. Each one read is a cache miss.
 MAX_SAMPLED = 32  # the tensors of one walk that are sampled on an accelerator
